@@ -1,0 +1,22 @@
+//! What the generator and the runtime agree on: keys, variants and the expression IR. No I/O.
+//!
+//! This crate is private to attnsmith. Only the items that `attnsmith` re-exports are stable.
+
+mod arg;
+pub mod cuda;
+mod dtype;
+pub mod ir;
+mod key;
+mod layout;
+pub mod limits;
+mod names;
+mod program;
+mod variant;
+
+pub use arg::Arg;
+pub use dtype::DType;
+pub use key::Key;
+pub use layout::{Align, Implementation, Layout};
+pub use names::{UnknownName, did_you_mean, parse_name};
+pub use program::{Builtin, Program, Slot};
+pub use variant::{Custom, Features, Param, ParamKind, Variant};
