@@ -1,0 +1,2 @@
+//! The attnsmith command.
+fn main() {}

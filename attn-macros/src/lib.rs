@@ -1,0 +1,1 @@
+//! The attention! and include_spec! macros of attnsmith.

@@ -1,0 +1,1 @@
+//! NVRTC and the compiled-kernel cache of attnsmith.

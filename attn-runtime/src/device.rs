@@ -1,0 +1,105 @@
+//! What a back end provides.
+
+use std::fmt::Debug;
+use std::marker::PhantomData;
+
+use arrayvec::ArrayVec;
+use attn_spec::limits::MAX_PARAMS;
+
+use crate::Result;
+use crate::call::Call;
+use crate::plan::Problem;
+use crate::table::Table;
+
+/// Where attention runs: [`Cpu`](crate::Cpu), or `Cuda` with the `cuda` feature.
+pub trait Device: Backend + Clone + Debug + Send + Sync + 'static {
+    /// The hardware, for people to read.
+    fn name(&self) -> String;
+
+    /// Waits until the work enqueued so far has finished.
+    fn synchronize(&self) -> Result<()>;
+}
+
+/// The private half of a [`Device`]. It can't be named outside this crate, which seals `Device`.
+pub trait Backend {
+    /// Owned memory, aligned to at least 64 bytes.
+    type Storage: Send + Sync;
+    /// The kernels that a plan runs.
+    type Kernels: Send + Sync;
+
+    /// Memory filled with zeros.
+    fn allocate(&self, bytes: usize) -> Result<Self::Storage>;
+    fn upload(&self, bytes: &[u8]) -> Result<Self::Storage>;
+    /// The address, and who to tell about its use.
+    fn share(storage: &Self::Storage) -> (usize, Owner<'_>);
+    fn lend(storage: &mut Self::Storage) -> (usize, OwnerMut<'_>);
+
+    /// Copies to the host, after the work enqueued so far.
+    ///
+    /// # Safety
+    /// `to.len()` bytes at `from` must be readable on this device.
+    unsafe fn download(&self, from: usize, owner: Owner<'_>, to: &mut [u8]) -> Result<()>;
+
+    /// Enqueues copies within the device, each given as `(from, to, bytes)`.
+    ///
+    /// # Safety
+    /// Each source must be readable and each destination writable, and they must not overlap.
+    unsafe fn copy(&self, copies: &[(usize, usize, usize)], uses: Uses<'_>) -> Result<()>;
+
+    /// Chooses, and if need be compiles, the kernels for a problem.
+    fn select(&self, table: &Table, problem: &Problem) -> Result<Selection<Self::Kernels>>;
+
+    /// Enqueues the work, without allocating or waiting.
+    ///
+    /// # Safety
+    /// `kernels` must come from `select` for `problem`, and `call` must have been bound to it. The call's memory,
+    /// with the workspace that `select` asked for, must be borrowed until this returns.
+    unsafe fn launch(&self, kernels: &Self::Kernels, problem: &Problem, call: &Call, uses: Uses<'_>) -> Result<()>;
+}
+
+/// What [`Backend::select`] chose.
+pub struct Selection<K> {
+    pub kernels: K,
+    /// The main kernel's name.
+    pub name: String,
+    /// Why it is slower than this device's best, if it is.
+    pub fallback: Option<String>,
+    pub workspace_bytes: usize,
+}
+
+/// The buffer behind a view, where a device orders work by buffer.
+#[derive(Clone, Copy)]
+pub enum Owner<'a> {
+    Untracked(PhantomData<&'a ()>),
+}
+
+/// As [`Owner`], for a buffer that is written.
+pub enum OwnerMut<'a> {
+    Untracked(PhantomData<&'a mut ()>),
+}
+
+impl Owner<'_> {
+    pub const UNTRACKED: Self = Self::Untracked(PhantomData);
+}
+
+impl OwnerMut<'_> {
+    pub const UNTRACKED: Self = Self::Untracked(PhantomData);
+
+    pub fn reborrow(&mut self) -> OwnerMut<'_> {
+        match self {
+            Self::Untracked(_) => OwnerMut::UNTRACKED,
+        }
+    }
+}
+
+/// Q, K, V, three index arrays, the sinks and the parameters.
+pub const MAX_READS: usize = 7 + MAX_PARAMS;
+/// The output, the LSE, the weights and the workspace.
+pub const MAX_WRITES: usize = 4;
+
+/// The buffers that one piece of work touches.
+#[derive(Default)]
+pub struct Uses<'a> {
+    pub reads: ArrayVec<Owner<'a>, MAX_READS>,
+    pub writes: ArrayVec<OwnerMut<'a>, MAX_WRITES>,
+}

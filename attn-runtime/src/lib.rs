@@ -1,0 +1,29 @@
+//! Views, plans, the key table and the device drivers.
+//!
+//! This crate is private to attnsmith. Only the items that `attnsmith` re-exports are stable.
+
+mod bind;
+mod call;
+pub mod cpu;
+mod device;
+mod element;
+mod error;
+mod geometry;
+mod indices;
+mod inputs;
+mod options;
+mod plan;
+mod shape;
+pub mod table;
+mod tensor;
+mod view;
+
+pub use cpu::Cpu;
+pub use device::Device;
+pub use element::{Element, Untyped};
+pub use error::{Error, ErrorKind, Result};
+pub use inputs::{Argument, Inputs, Outputs};
+pub use options::{Options, alibi_slopes};
+pub use plan::Plan;
+pub use tensor::{Tensor, Workspace};
+pub use view::{View, ViewMut};

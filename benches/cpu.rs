@@ -1,0 +1,3 @@
+//! CPU benchmarks.
+
+fn main() {}

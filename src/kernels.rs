@@ -1,0 +1,30 @@
+use attn_runtime::table::Table;
+
+use crate::{Device, Inputs, KernelSet, Options, Plan, Result};
+
+/// The key table: the kernels that this program was built with.
+#[derive(Clone, Debug)]
+pub struct Kernels(Table);
+
+impl Kernels {
+    /// The kernels of the shipped specs, for the head dims that the Cargo features name.
+    pub fn builtin() -> Self {
+        Self(Table::new(crate::__private::CPU_LOOPS))
+    }
+
+    /// Adds the kernels of your own specs.
+    #[must_use]
+    pub fn with(self, kernels: KernelSet) -> Self {
+        Self(self.0.with(kernels))
+    }
+
+    /// Validates a call, selects its kernels and sizes its workspace. No tensor's contents are read.
+    pub fn plan<D: Device>(&self, device: &D, options: &Options, inputs: &Inputs<'_, D>) -> Result<Plan<D>> {
+        self.0.plan(device, options, inputs)
+    }
+
+    #[doc(hidden)]
+    pub fn table(&self) -> &Table {
+        &self.0
+    }
+}
