@@ -1,5 +1,11 @@
 //! The CPU back end.
 
+mod isa;
+mod job;
+mod reference;
+
+use self::isa::Isa;
+use self::job::Job;
 use crate::call::Call;
 use crate::device::{Backend, Owner, OwnerMut, Selection, Uses};
 use crate::error::fail;
@@ -16,20 +22,33 @@ pub struct Loops;
 pub struct ScoreStage;
 
 /// This machine's processor.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Cpu {}
+#[derive(Clone, Debug)]
+pub struct Cpu {
+    isa: Isa,
+}
 
 impl Cpu {
     /// The processor, with the best instruction set that it has.
     pub fn new() -> Self {
-        Self::default()
+        Self { isa: Isa::best() }
+    }
+
+    /// The processor limited to each instruction set that it has, from the portable one to the best.
+    #[doc(hidden)]
+    pub fn paths() -> Vec<Self> {
+        Isa::ALL.into_iter().filter(|&isa| isa <= Isa::best()).map(|isa| Self { isa }).collect()
+    }
+}
+
+impl Default for Cpu {
+    fn default() -> Self {
+        Self::new()
     }
 }
 
 impl Device for Cpu {
     fn name(&self) -> String {
-        "cpu".to_owned()
+        format!("cpu ({})", self.isa.name())
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -81,11 +100,15 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn select(&self, _: &Table, problem: &Problem) -> Result<Selection<()>> {
-        fail!(Unsupported, "no CPU kernel for `{}`", problem.key)
+    fn select(&self, _: &Table, _: &Problem) -> Result<Selection<()>> {
+        Ok(Selection { kernels: (), name: "fwd_cpu_reference".to_owned(), fallback: None, workspace_bytes: 0 })
     }
 
-    unsafe fn launch(&self, _: &(), problem: &Problem, _: &Call, _: Uses<'_>) -> Result<()> {
-        fail!(Unsupported, "no CPU kernel for `{}`", problem.key)
+    unsafe fn launch(&self, _: &(), problem: &Problem, call: &Call, _: Uses<'_>) -> Result<()> {
+        // SAFETY: these are this function's own conditions.
+        let job = unsafe { Job::new(problem, call)? };
+        job.clear_unused_rows();
+        reference::run(&job);
+        Ok(())
     }
 }
