@@ -1,0 +1,141 @@
+//! The tolerance rule: against f64, the largest error is at most twice, and the mean error at most 1.5 times, that
+//! of plain attention in the same type, plus one rounding step.
+
+use rayon::prelude::*;
+
+use crate::{Attention, Precision, Query, Row};
+
+/// Some rows of a result, in f64 and by plain attention.
+#[derive(Debug)]
+pub struct Expected {
+    precision: Precision,
+    rows: Vec<(Query, Row, Row)>,
+}
+
+/// Errors against f64 that the rule allows.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Errors {
+    /// The largest.
+    pub max: f64,
+    /// The limit on that.
+    pub max_allowed: f64,
+}
+
+/// One element of a result.
+#[derive(Clone, Copy)]
+struct Sample {
+    query: Query,
+    column: usize,
+    got: f64,
+    exact: f64,
+    plain: f64,
+    /// Errors are measured in this.
+    unit: f64,
+    /// Whether only the exact value will do.
+    strict: bool,
+}
+
+impl Sample {
+    fn error(&self, value: f64) -> f64 {
+        if value == self.exact { 0.0 } else { (value - self.exact).abs() / self.unit }
+    }
+}
+
+impl Attention<'_> {
+    /// Computes the given rows, on all threads, to check a result of the given type.
+    pub fn expect(&self, queries: Vec<Query>, precision: Precision) -> Expected {
+        let both = |query| (query, self.row(query, Precision::F64), self.row(query, precision));
+        Expected { precision, rows: queries.into_par_iter().map(both).collect() }
+    }
+}
+
+impl Expected {
+    /// Checks the output, given by row and channel. A row with no visible key must be exactly 0.
+    pub fn check_out(&self, got: impl Fn(Query, usize) -> f32) -> Result<Errors, String> {
+        let samples = self.samples(|row| &row.out, got);
+        let samples = samples.map(|(sample, row)| Sample { strict: row.lse == f64::NEG_INFINITY, ..sample });
+        judge("out", samples, |magnitude| self.precision.step(magnitude))
+    }
+
+    /// Checks the weights, given by row and key. A hidden key's must be exactly 0.
+    pub fn check_probs(&self, got: impl Fn(Query, usize) -> f32) -> Result<Errors, String> {
+        let samples = self.samples(|row| &row.probs, got);
+        let samples = samples.map(|(sample, _)| Sample { strict: sample.exact == 0.0, ..sample });
+        judge("probs", samples, |magnitude| self.precision.step(magnitude))
+    }
+
+    /// Checks the LSE, with errors in rounding steps.
+    ///
+    /// Its step is one of the denominator in the problem's type, and one in f32 for each of the two terms that are
+    /// added. That is taken row by row, so that one huge LSE can't excuse errors in the others.
+    pub fn check_lse(&self, got: impl Fn(Query) -> f32) -> Result<Errors, String> {
+        let samples = self.samples(|row| std::slice::from_ref(&row.lse), |query, _| got(query));
+        let samples = samples.map(|(sample, _)| Sample {
+            unit: self.precision.step(1.0) + 2.0 * Precision::F32.step(sample.exact.abs()),
+            strict: sample.exact.is_infinite(),
+            ..sample
+        });
+        judge("lse", samples, |_| 1.0)
+    }
+
+    fn samples(
+        &self,
+        values: fn(&Row) -> &[f64],
+        got: impl Fn(Query, usize) -> f32,
+    ) -> impl Iterator<Item = (Sample, &Row)> {
+        let elements = self.rows.iter().flat_map(move |(query, exact, plain)| {
+            values(exact).iter().zip(values(plain)).enumerate().map(move |element| (*query, exact, element))
+        });
+        elements.map(move |(query, row, (column, (&exact, &plain)))| {
+            (Sample { query, column, got: got(query, column).into(), exact, plain, unit: 1.0, strict: false }, row)
+        })
+    }
+}
+
+/// The largest and the sum of some magnitudes.
+#[derive(Default)]
+struct Spread {
+    max: f64,
+    sum: f64,
+}
+
+impl Spread {
+    fn add(&mut self, value: f64) {
+        self.max = self.max.max(value);
+        self.sum += value;
+    }
+}
+
+fn judge(name: &str, samples: impl Iterator<Item = Sample>, step: impl Fn(f64) -> f64) -> Result<Errors, String> {
+    let describe = |Sample { query: Query { batch, head, q_idx }, column, got, exact, .. }| {
+        format!("{name}[batch {batch}, head {head}, query {q_idx}, {column}] is {got:.6e}, not {exact:.6e}")
+    };
+    let [mut ours, mut plain, mut size] = [(); 3].map(|()| Spread::default());
+    let (mut worst, mut count) = (None, 0.0);
+    for sample in samples {
+        let error = sample.error(sample.got);
+        if !error.is_finite() || (sample.strict && sample.got != sample.exact) {
+            return Err(describe(sample));
+        }
+        if !sample.error(sample.plain).is_finite() {
+            return Err(format!("plain attention overflows, so there is no tolerance: {}", describe(sample)));
+        }
+        if error >= ours.max {
+            worst = Some(sample);
+        }
+        ours.add(error);
+        plain.add(sample.error(sample.plain));
+        size.add(sample.exact.abs());
+        count += 1.0;
+    }
+    let Some(worst) = worst else { return Ok(Errors::default()) };
+    let (max, max_allowed) = (ours.max, 2.0 * plain.max + step(size.max));
+    let (mean, mean_allowed) = (ours.sum / count, 1.5 * plain.sum / count + step(size.sum / count));
+    if max > max_allowed || mean > mean_allowed {
+        return Err(format!(
+            "{} (largest error {max:.2e} of {max_allowed:.2e} allowed, mean {mean:.2e} of {mean_allowed:.2e})",
+            describe(worst)
+        ));
+    }
+    Ok(Errors { max, max_allowed })
+}
