@@ -1,0 +1,109 @@
+//! Specs. A file or a macro's tokens become [`Field`]s, and one checker makes a [`Spec`] of those.
+
+mod check;
+mod custom;
+mod file;
+mod mask_mode;
+mod tokens;
+mod value;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use attn_spec::{Custom, DType, Features, Key, Layout, Variant};
+
+pub use mask_mode::MaskMode;
+
+/// A checked spec. Its lists are sorted, so the same choices give the same spec in any order.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Spec {
+    pub(crate) name: String,
+    pub(crate) dtypes: Vec<DType>,
+    pub(crate) head_dims: Vec<usize>,
+    pub(crate) v_dim: Option<usize>,
+    pub(crate) layout: Layout,
+    /// Query heads to a key head, if the spec fixes that.
+    pub(crate) group_size: Option<usize>,
+    pub(crate) causal: Setting,
+    pub(crate) window_left: Setting<usize>,
+    pub(crate) window_right: Setting<usize>,
+    pub(crate) softcap: Setting<f32>,
+    pub(crate) alibi: Setting,
+    pub(crate) sinks: Setting,
+    pub(crate) mask_modes: Vec<MaskMode>,
+    pub(crate) true_hides: bool,
+    pub(crate) custom: Option<Arc<Custom>>,
+}
+
+/// What a spec says of a built-in feature whose value, if it has one, is a `T`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Setting<T = Infallible> {
+    Off,
+    /// With the caller's value.
+    On,
+    /// The caller chooses, so there is a kernel with it and one without.
+    Either,
+    /// With this value.
+    Fixed(T),
+}
+
+impl<T> Setting<T> {
+    /// Whether the feature is on, for each kernel.
+    pub fn states(&self) -> &'static [bool] {
+        match self {
+            Self::Off => &[false],
+            Self::On | Self::Fixed(_) => &[true],
+            Self::Either => &[false, true],
+        }
+    }
+}
+
+impl Spec {
+    /// The name of its wrapper's module.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The layout that its wrapper takes.
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// One key for each combination of its lists, without repeats.
+    pub fn keys(&self) -> Vec<Key> {
+        let mut keys = Vec::new();
+        for &dtype in &self.dtypes {
+            for (qk_dim, v_dim) in self.dims() {
+                let variants = self.features(dtype).into_iter();
+                let variants = variants.map(|features| Variant { features, custom: self.custom.clone() });
+                keys.extend(variants.map(|variant| Key { dtype, qk_dim, v_dim, variant }));
+            }
+        }
+        keys
+    }
+
+    /// Each pair of `qk_dim` and `v_dim`.
+    pub(crate) fn dims(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.head_dims.iter().map(|&qk_dim| (qk_dim, self.v_dim.unwrap_or(qk_dim)))
+    }
+
+    fn features(&self, dtype: DType) -> Vec<Features> {
+        let mut all: Vec<Features> = Vec::new();
+        // For f32, `additive` and `additive_f32` are one kernel.
+        for features in self.mask_modes.iter().map(|mode| mode.features(dtype, self.true_hides)) {
+            if !all.contains(&features) {
+                all.push(features);
+            }
+        }
+        let mut vary = |states: &[bool], with: fn(Features, bool) -> Features| {
+            all = states.iter().flat_map(|&on| all.iter().map(move |&features| with(features, on))).collect();
+        };
+        vary(self.causal.states(), |rest, causal| Features { causal, ..rest });
+        vary(self.window_left.states(), |rest, window_left| Features { window_left, ..rest });
+        vary(self.window_right.states(), |rest, window_right| Features { window_right, ..rest });
+        vary(self.softcap.states(), |rest, softcap| Features { softcap, ..rest });
+        vary(self.alibi.states(), |rest, alibi| Features { alibi, ..rest });
+        vary(self.sinks.states(), |rest, sinks| Features { sinks, ..rest });
+        all
+    }
+}
