@@ -1,0 +1,65 @@
+//! Opens the device that the command line names.
+
+use std::str::FromStr;
+
+use anyhow::{Result, bail};
+use attnsmith::{Cpu, Device, Implementation};
+
+/// The value of `--device`.
+#[derive(Clone, Copy, Debug)]
+pub enum DeviceName {
+    Cpu,
+    Cuda(usize),
+}
+
+impl FromStr for DeviceName {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let name = text.to_ascii_lowercase();
+        match (name.as_str(), name.strip_prefix("cuda:").map(str::parse)) {
+            ("cpu", _) => Ok(Self::Cpu),
+            ("cuda", _) => Ok(Self::Cuda(0)),
+            (_, Some(Ok(ordinal))) => Ok(Self::Cuda(ordinal)),
+            _ => bail!("this version has no back end for `{text}`; use cpu, cuda or cuda:N"),
+        }
+    }
+}
+
+/// A command that works on any device.
+pub trait OnDevice {
+    fn run<D: Device>(&self, device: &D, implementation: Implementation) -> Result<()>;
+}
+
+/// Where, and with which kernels, a command runs.
+pub struct Target {
+    pub device: Option<DeviceName>,
+    pub implementation: Option<Implementation>,
+}
+
+impl Target {
+    pub fn run(&self, command: &impl OnDevice) -> Result<()> {
+        let implementation = self.implementation.unwrap_or_default();
+        match self.device {
+            Some(DeviceName::Cpu) => command.run(&Cpu::new(), implementation),
+            Some(DeviceName::Cuda(ordinal)) => command.run(&open_cuda(ordinal)?, implementation),
+            None => match open_cuda(0) {
+                Ok(gpu) => command.run(&gpu, implementation),
+                Err(reason) => {
+                    eprintln!("note: using the CPU: {reason}");
+                    command.run(&Cpu::new(), implementation)
+                }
+            },
+        }
+    }
+}
+
+#[cfg(feature = "cuda")]
+fn open_cuda(ordinal: usize) -> Result<attnsmith::Cuda> {
+    Ok(attnsmith::Cuda::new(ordinal)?)
+}
+
+#[cfg(not(feature = "cuda"))]
+fn open_cuda(_: usize) -> Result<Cpu> {
+    bail!("this program was built without the `cuda` feature")
+}
