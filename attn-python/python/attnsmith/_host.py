@@ -1,0 +1,56 @@
+"""Steps that the native module calls back for."""
+
+import contextlib
+import ctypes
+import importlib.util
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+logger = logging.getLogger("attnsmith")
+
+# Whether the next slow compile is to be reported.
+notice_pending = True
+
+
+def note_slow_compile(kernel: str, seconds: float) -> None:
+    """Explains a pause, the first time that there is one."""
+    global notice_pending
+    if notice_pending:
+        notice_pending = False
+        logger.warning(
+            "attnsmith took %.1f s to compile %s. Kernels are compiled at first use and kept on disk; "
+            "attnsmith.warm() compiles them ahead of time.",
+            seconds,
+            kernel,
+        )
+
+
+def prepare_cuda() -> tuple[Callable[[int], int], Callable[[int], int]]:
+    """Loads NVRTC, and returns torch's functions that exchange the current device and give the current stream."""
+    load_nvrtc()
+    return torch._C._cuda_exchangeDevice, torch._C._cuda_getCurrentRawStream
+
+
+def load_nvrtc() -> None:
+    """Loads the NVRTC of torch's wheels, so that the library's search by name finds it.
+
+    Without one, that search goes on to the system's, and says what to install if it needs one and finds none.
+    """
+    for path in nvrtc_libraries():
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(str(path))
+
+
+def nvrtc_libraries() -> list[Path]:
+    """NVRTC's files for torch's CUDA version, in the order in which they must be loaded."""
+    if torch.version.cuda is None:
+        return []
+    major = torch.version.cuda.split(".")[0]
+    nvidia = importlib.util.find_spec("nvidia")
+    roots = (nvidia and nvidia.submodule_search_locations) or []
+    folders = [Path(root, package, "lib") for root in roots for package in (f"cu{major}", "cuda_nvrtc")]
+    patterns = [f"libnvrtc-builtins.so.{major}.*", f"libnvrtc.so.{major}"]
+    return [path for folder in folders for pattern in patterns for path in sorted(folder.glob(pattern))]

@@ -1,0 +1,98 @@
+//! A call's own score and mask, with the parameters that they read.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use attnsmith::__private::spec::ir::Type;
+use attnsmith::__private::spec::{self, Custom, ParamKind};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyFloat, PyInt};
+
+use crate::error::invalid;
+use crate::request::tensor_on;
+use crate::torch::{Place, Tensor};
+
+/// A parameter, whose type is that of its value.
+pub struct Param<'py> {
+    pub name: String,
+    pub value: Value<'py>,
+}
+
+pub enum Value<'py> {
+    Float(f32),
+    Int(i32),
+    Bool(bool),
+    Tensor(Tensor<'py>),
+}
+
+impl Value<'_> {
+    fn scalar(name: &str, value: &Bound<'_, PyAny>) -> PyResult<Self> {
+        if value.is_instance_of::<PyBool>() {
+            value.extract().map(Self::Bool)
+        } else if value.is_instance_of::<PyInt>() {
+            value.extract().map(Self::Int).map_err(|_| invalid(format!("parameter `{name}` is {value}, beyond an i32")))
+        } else if value.is_instance_of::<PyFloat>() {
+            value.extract().map(Self::Float)
+        } else {
+            let kind = value.get_type().name()?;
+            Err(PyTypeError::new_err(format!("parameter `{name}` must be a bool, int, float or tensor, not {kind}")))
+        }
+    }
+
+    fn kind(&self) -> ParamKind {
+        match self {
+            Self::Float(_) => ParamKind::Scalar(Type::Float),
+            Self::Int(_) => ParamKind::Scalar(Type::Int),
+            Self::Bool(_) => ParamKind::Scalar(Type::Bool),
+            Self::Tensor(tensor) => ParamKind::Tensor { dtype: tensor.dtype, rank: tensor.shape.len() },
+        }
+    }
+}
+
+/// Pairs `names` with the tensors and then with the scalars.
+pub fn read_params<'py>(
+    place: Place,
+    names: &Bound<'py, PyAny>,
+    tensors: &Bound<'py, PyAny>,
+    scalars: &Bound<'py, PyAny>,
+) -> PyResult<Vec<Param<'py>>> {
+    if names.is_empty()? {
+        return Ok(Vec::new());
+    }
+    let tensor_count = tensors.len()?;
+    let read = |(position, name): (usize, String)| {
+        let value = match position.checked_sub(tensor_count) {
+            None => Value::Tensor(tensor_on(place, &name, tensors.get_item(position)?)?),
+            Some(position) => Value::scalar(&name, &scalars.get_item(position)?)?,
+        };
+        Ok(Param { name, value })
+    };
+    names.extract::<Vec<String>>()?.into_iter().enumerate().map(read).collect()
+}
+
+/// A score, a mask and their parameters.
+type Source = (Option<String>, Option<String>, Vec<spec::Param>);
+
+thread_local! {
+    static PARSED: RefCell<HashMap<Source, Arc<Custom>>> = RefCell::default();
+}
+
+/// The checked expressions, parsed once a thread.
+pub fn parse(score: Option<String>, mask: Option<String>, params: &[Param<'_>]) -> PyResult<Option<Arc<Custom>>> {
+    if score.is_none() && mask.is_none() && params.is_empty() {
+        return Ok(None);
+    }
+    let declared = params.iter().map(|param| spec::Param { name: param.name.clone(), kind: param.value.kind() });
+    let source: Source = (score, mask, declared.collect());
+    PARSED.with_borrow_mut(|parsed| {
+        if let Some(custom) = parsed.get(&source) {
+            return Ok(Some(custom.clone()));
+        }
+        let (score, mask, params) = &source;
+        let custom = Arc::new(attn_codegen::parse_custom(params, score.as_deref(), mask.as_deref()).map_err(invalid)?);
+        parsed.insert(source, custom.clone());
+        Ok(Some(custom))
+    })
+}

@@ -1,0 +1,226 @@
+//! torch's tensors, read in place.
+
+use std::fmt;
+
+use arrayvec::ArrayVec;
+use attnsmith::__private::spec::limits::MAX_RANK;
+use attnsmith::{DType, Device, View, ViewMut};
+use pyo3::exceptions::{PyNotImplementedError, PyTypeError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyList, PyTuple};
+
+use crate::error::{invalid, raise};
+
+/// A shape, or strides in elements.
+pub type Dims = ArrayVec<usize, MAX_RANK>;
+
+/// The objects of the `torch` module that every call needs.
+pub struct Torch {
+    tensor: Py<PyAny>,
+    parameter: Py<PyAny>,
+    dtypes: [(Py<PyAny>, DType); 5],
+    uint8: Py<PyAny>,
+    contiguous_format: Py<PyAny>,
+    is_grad_enabled: Py<PyAny>,
+    get_num_threads: Py<PyAny>,
+}
+
+impl Torch {
+    pub fn get(py: Python<'_>) -> PyResult<&'static Self> {
+        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+        TORCH.get_or_try_init(py, || {
+            let torch = py.import("torch")?;
+            let get = |name: &str| torch.getattr(name).map(Bound::unbind);
+            Ok(Self {
+                tensor: get("Tensor")?,
+                parameter: torch.getattr("nn")?.getattr("Parameter")?.unbind(),
+                dtypes: [
+                    (get("bfloat16")?, DType::Bf16),
+                    (get("float16")?, DType::F16),
+                    (get("float32")?, DType::F32),
+                    (get("int32")?, DType::I32),
+                    (get("bool")?, DType::Bool),
+                ],
+                uint8: get("uint8")?,
+                contiguous_format: get("contiguous_format")?,
+                is_grad_enabled: get("is_grad_enabled")?,
+                get_num_threads: get("get_num_threads")?,
+            })
+        })
+    }
+
+    /// The threads that torch uses for one op.
+    pub fn threads(&self, py: Python<'_>) -> PyResult<usize> {
+        self.get_num_threads.bind(py).call0()?.extract()
+    }
+
+    /// Whether no tensor among `values`, or in a list among them, needs torch's dispatcher.
+    pub fn all_plain<'py>(&self, values: impl Iterator<Item = Bound<'py, PyAny>>) -> PyResult<bool> {
+        for value in values.filter(|value| !value.is_none()) {
+            let (py, kind) = (value.py(), value.get_type());
+            let is_plain = if kind.is(&self.tensor) || kind.is(&self.parameter) {
+                let is_recorded = value.getattr(intern!(py, "requires_grad"))?.is_truthy()?
+                    && self.is_grad_enabled.bind(py).call0()?.is_truthy()?;
+                !is_recorded && !value.getattr(intern!(py, "is_meta"))?.is_truthy()?
+            } else if let Ok(list) = value.cast_exact::<PyList>() {
+                self.all_plain(list.iter())?
+            } else {
+                !kind.is_subclass(self.tensor.bind(py))?
+            };
+            if !is_plain {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// The device that holds a tensor.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    Cpu,
+    Cuda(usize),
+}
+
+impl Place {
+    fn of(name: &str, tensor: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let py = tensor.py();
+        if tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
+            Ok(Self::Cuda(tensor.call_method0(intern!(py, "get_device"))?.extract()?))
+        } else if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+            Ok(Self::Cpu)
+        } else {
+            let device = tensor.getattr("device")?;
+            Err(PyNotImplementedError::new_err(format!("`{name}` is on {device}, but attnsmith runs on cpu and cuda")))
+        }
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(index) => write!(f, "cuda:{index}"),
+        }
+    }
+}
+
+/// A torch tensor, kept alive, with where its elements are.
+pub struct Tensor<'py> {
+    pub object: Bound<'py, PyAny>,
+    pub place: Place,
+    pub dtype: DType,
+    pub shape: Dims,
+    strides: Dims,
+    address: usize,
+}
+
+impl<'py> Tensor<'py> {
+    /// Reads the argument called `name`.
+    pub fn read(name: &str, mut object: Bound<'py, PyAny>) -> PyResult<Self> {
+        let py = object.py();
+        let torch = Torch::get(py)?;
+        if !object.is_instance(torch.tensor.bind(py))? {
+            let kind = object.get_type().name()?;
+            return Err(PyTypeError::new_err(format!("`{name}` must be a torch.Tensor, not {kind}")));
+        }
+        let given = object.getattr(intern!(py, "dtype"))?;
+        let Some(&(_, dtype)) = torch.dtypes.iter().find(|(known, _)| given.is(known)) else {
+            return Err(PyTypeError::new_err(format!(
+                "`{name}` is {given}, but attnsmith takes float32, float16, bfloat16, int32 and bool; convert it"
+            )));
+        };
+        // Such a view's memory holds the negatives of its values.
+        if object.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+            object = object.call_method0("resolve_neg")?;
+        }
+        Ok(Self {
+            place: Place::of(name, &object)?,
+            dtype,
+            shape: dims(name, &object.getattr(intern!(py, "shape"))?)?,
+            strides: dims(name, &object.call_method0(intern!(py, "stride"))?)?,
+            address: address(&object)?,
+            object,
+        })
+    }
+
+    /// Replaces it by a row-major copy.
+    pub fn copy(&mut self) -> PyResult<()> {
+        let py = self.object.py();
+        let format = PyDict::new(py);
+        format.set_item(intern!(py, "memory_format"), &Torch::get(py)?.contiguous_format)?;
+        self.object = self.object.call_method(intern!(py, "clone"), (), Some(&format))?;
+        (self.address, self.strides) = (address(&self.object)?, row_major(&self.shape));
+        Ok(())
+    }
+
+    /// Whether the last axis has no gaps.
+    pub fn has_dense_rows(&self) -> bool {
+        self.shape.last().is_none_or(|&len| len <= 1) || self.strides.last() == Some(&1)
+    }
+
+    /// Whether every row starts on a 16-byte boundary.
+    pub fn has_aligned_rows(&self) -> bool {
+        let outer = self.shape.iter().zip(&self.strides).rev().skip(1).filter(|(len, _)| **len > 1);
+        outer.fold(self.address, |bits, (_, stride)| bits | stride.wrapping_mul(self.dtype.size())).is_multiple_of(16)
+    }
+
+    /// An uninitialised row-major tensor on the same device, of the same type or else of f32.
+    pub fn new_empty(&self, dtype: DType, shape: &[usize]) -> PyResult<Self> {
+        let known = Torch::get(self.object.py())?.dtypes.iter().find(|(_, known)| *known == dtype);
+        let object = self.allocate(known.filter(|_| dtype != self.dtype).map(|(object, _)| object), shape)?;
+        let (address, strides) = (address(&object)?, row_major(shape));
+        Ok(Self { object, place: self.place, dtype, shape: shape.iter().copied().collect(), strides, address })
+    }
+
+    /// Uninitialised bytes on the same device, and their address.
+    pub fn new_bytes(&self, bytes: usize) -> PyResult<(Bound<'py, PyAny>, usize)> {
+        let object = self.allocate(Some(&Torch::get(self.object.py())?.uint8), &[bytes])?;
+        let address = address(&object)?;
+        Ok((object, address))
+    }
+
+    fn allocate(&self, dtype: Option<&Py<PyAny>>, shape: &[usize]) -> PyResult<Bound<'py, PyAny>> {
+        let py = self.object.py();
+        let keywords = dtype.map(|dtype| pyo3::types::IntoPyDict::into_py_dict([(intern!(py, "dtype"), dtype)], py));
+        self.object.call_method(intern!(py, "new_empty"), (PyTuple::new(py, shape)?,), keywords.transpose()?.as_ref())
+    }
+
+    /// The tensor as an input.
+    ///
+    /// # Safety
+    /// The view must be used only on the tensor's device, and on a GPU only on torch's current stream.
+    pub unsafe fn view<D: Device>(&self) -> PyResult<View<'_, D>> {
+        // SAFETY: torch keeps a tensor's elements allocated while it lives, and reuses them in stream order after.
+        unsafe { View::from_raw(self.address, self.dtype, &self.shape, &self.strides) }.map_err(raise)
+    }
+
+    /// The tensor as an output.
+    ///
+    /// # Safety
+    /// As for [`view`](Self::view), and nothing else may refer to its memory.
+    pub unsafe fn view_mut<D: Device>(&mut self) -> PyResult<ViewMut<'_, D>> {
+        // SAFETY: as in `view`.
+        unsafe { ViewMut::from_raw(self.address, self.dtype, &self.shape, &self.strides) }.map_err(raise)
+    }
+}
+
+fn address(tensor: &Bound<'_, PyAny>) -> PyResult<usize> {
+    tensor.call_method0(intern!(tensor.py(), "data_ptr"))?.extract()
+}
+
+fn dims(name: &str, tuple: &Bound<'_, PyAny>) -> PyResult<Dims> {
+    let tuple = tuple.cast::<PyTuple>()?;
+    if tuple.len() > MAX_RANK {
+        return Err(invalid(format!("`{name}` has {} axes, but a tensor has at most {MAX_RANK}", tuple.len())));
+    }
+    tuple.iter_borrowed().map(|len| len.extract::<usize>()).collect()
+}
+
+fn row_major(shape: &[usize]) -> Dims {
+    (1..=shape.len())
+        .map(|next| shape[next..].iter().fold(1, |stride: usize, &len| stride.saturating_mul(len)))
+        .collect()
+}
