@@ -1,9 +1,12 @@
-//! Generates the built-in kernels.
+//! Generates the built-in kernels and their wrappers from `specs/`.
+
+use std::env;
 
 fn main() {
-    let enabled = |dim: &usize| std::env::var_os(format!("CARGO_FEATURE_HDIM{dim}")).is_some();
-    let dims: Vec<usize> = [64, 96, 128, 192, 256, 512, 1024].into_iter().filter(enabled).collect();
-    let out = std::path::PathBuf::from(std::env::var_os("OUT_DIR").unwrap());
-    std::fs::write(out.join("cpu_loops.rs"), attn_codegen::cpu::loops(&dims).to_string()).unwrap();
-    println!("cargo::rerun-if-changed=build.rs");
+    let head_dim = |feature: &str| feature.strip_prefix("hdim")?.parse().ok();
+    let features = env::var("CARGO_CFG_FEATURE").unwrap_or_default();
+    let mut head_dims: Vec<usize> = features.split(',').filter_map(head_dim).collect();
+    head_dims.sort_unstable();
+    let cuda = features.split(',').any(|feature| feature == "cuda");
+    attn_codegen::Builtin { specs: "specs", head_dims: &head_dims, cuda }.run();
 }

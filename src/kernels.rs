@@ -9,7 +9,7 @@ pub struct Kernels(Table);
 impl Kernels {
     /// The kernels of the shipped specs, for the head dims that the Cargo features name.
     pub fn builtin() -> Self {
-        Self(Table::new(crate::__private::CPU_LOOPS))
+        Self(crate::specs::kernels::TABLE.clone())
     }
 
     /// Adds the kernels of your own specs.

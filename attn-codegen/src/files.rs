@@ -1,6 +1,6 @@
 //! What a spec generates, as files for people to read.
 
-use crate::{Spec, cuda};
+use crate::{Spec, cuda, rust};
 
 /// One generated source file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -12,9 +12,10 @@ pub struct GeneratedFile {
 }
 
 impl Spec {
-    /// Each CUDA kernel.
+    /// The Rust module, with the wrapper and the CPU code, and then each CUDA kernel.
     pub fn files(&self) -> Result<Vec<GeneratedFile>, String> {
-        let mut files: Vec<GeneratedFile> = Vec::new();
+        let mut files =
+            vec![GeneratedFile { name: format!("{}.rs", self.name), text: rust::print(self.module(None)?) }];
         for kernel in self.keys().iter().flat_map(cuda::kernels) {
             let file = GeneratedFile { name: format!("{}.cu", kernel.name), text: kernel.source };
             if !files.contains(&file) {

@@ -1,5 +1,7 @@
 //! The attnsmith generator: specs in, kernel sources and typed wrappers out.
 
+mod build;
+mod builtin;
 #[doc(hidden)]
 pub mod cpu;
 #[doc(hidden)]
@@ -8,10 +10,13 @@ mod diagnostic;
 mod expr;
 mod files;
 mod render;
+mod rust;
 mod spec;
 
+pub use build::{Build, BuildError};
 #[doc(hidden)]
 pub use {
+    builtin::Builtin,
     diagnostic::{Diagnostic, Diagnostics},
     expr::{ExprError, free_names, parse_custom},
     files::GeneratedFile,

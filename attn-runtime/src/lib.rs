@@ -14,6 +14,7 @@ mod inputs;
 mod options;
 mod plan;
 mod shape;
+pub mod signature;
 pub mod table;
 mod tensor;
 mod view;

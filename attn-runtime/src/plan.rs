@@ -33,13 +33,14 @@ pub struct Problem {
 }
 
 impl Problem {
-    fn new<D: Device>(options: &Options, inputs: &Inputs<'_, D>) -> Result<Self> {
+    pub(crate) fn new<D: Device>(options: &Options, inputs: &Inputs<'_, D>) -> Result<Self> {
         options.check()?;
         let shape = Shape::of(options.layout, inputs)?;
         let features = Features {
             causal: options.causal,
             window_left: options.window_left.is_some(),
-            window_right: options.window_right.is_some(),
+            // A causal mask already hides every later key.
+            window_right: options.window_right.is_some() && !options.causal,
             softcap: options.softcap.is_some(),
             true_hides: options.true_hides,
             ..Features::default()

@@ -1,7 +1,7 @@
 //! The key table: what was generated, and how a call finds it.
 
-use attn_spec::Key;
 use attn_spec::cuda::Embedded;
+use attn_spec::{Key, MaskMode};
 
 use crate::{Error, ErrorKind, cpu};
 
@@ -21,6 +21,8 @@ pub struct Row {
 /// A key that a spec asks for and that a Cargo feature leaves out.
 #[derive(Debug)]
 pub struct Absent {
+    /// The specs that ask for it.
+    pub specs: &'static [&'static str],
     /// Builds the key.
     pub key: fn() -> Key,
     /// The feature that would generate it.
@@ -73,8 +75,47 @@ impl Table {
         self.rows().filter(|(key, _)| key.covers(call)).min_by_key(|(key, _)| key.qk_dim + key.v_dim)
     }
 
+    /// The keys that Cargo features leave out.
+    pub fn absent(&self) -> impl Iterator<Item = (Key, &'static Absent)> {
+        self.absent.iter().map(|&absent| ((absent.key)(), absent))
+    }
+
     /// The error for a key that [`find`](Self::find) doesn't find.
     pub fn miss(&self, call: &Key) -> Error {
-        Error::new(ErrorKind::NoKernel, format!("no kernel for `{call}`"))
+        let nearest = match self.rows().min_by_key(|(key, _)| distance(key, call)) {
+            Some((key, row)) => format!("the nearest is `{key}`, from the spec {}", row.specs.join(", ")),
+            None => "the table is empty".to_owned(),
+        };
+        let left_out = self.absent().filter(|(key, _)| key.covers(call)).min_by_key(|(key, _)| key.qk_dim + key.v_dim);
+        let fix = match left_out {
+            Some((_, absent)) => format!("Enable attnsmith's feature `{}`", absent.feature),
+            None => {
+                let lines: Vec<String> = spec_lines(call).iter().map(|line| format!("`{line}`")).collect();
+                let custom = if call.variant.custom.is_some() { " and this call's score and mask" } else { "" };
+                format!("Pass `Kernels::with` the `KERNELS` of a spec that has {}{custom}", lines.join(", "))
+            }
+        };
+        let message = format!("no kernel for `{call}`; {nearest}. {fix}, or let the feature `jit` generate it");
+        Error::new(ErrorKind::NoKernel, message)
     }
+}
+
+/// How many things a spec for `key` would have to change to serve `call`, and then how far apart the dims are.
+fn distance(key: &Key, call: &Key) -> (usize, usize) {
+    let (has, needs) = (key.variant.words(), call.variant.words());
+    let shared = has.iter().filter(|word| needs.contains(word)).count();
+    let too_narrow = key.qk_dim < call.qk_dim || key.v_dim < call.v_dim;
+    let changes = has.len() + needs.len() - 2 * shared + usize::from(key.dtype != call.dtype) + usize::from(too_narrow);
+    (changes, key.qk_dim.abs_diff(call.qk_dim) + key.v_dim.abs_diff(call.v_dim))
+}
+
+/// The lines of a spec file that ask for `key`, but for its custom part.
+fn spec_lines(key: &Key) -> Vec<String> {
+    let mut lines = vec![format!("dtype = \"{}\"", key.dtype), format!("head_dim = {}", key.qk_dim)];
+    lines.extend((key.v_dim != key.qk_dim).then(|| format!("v_dim = {}", key.v_dim)));
+    let switches = key.variant.features.switches();
+    lines.extend(switches.iter().filter(|(_, on)| *on).map(|(name, _)| format!("{name} = true")));
+    let mode = MaskMode::of(key.variant.features);
+    lines.extend((mode != MaskMode::default()).then(|| format!("mask_mode = \"{mode}\"")));
+    lines
 }

@@ -9,14 +9,18 @@ pub mod ir;
 mod key;
 mod layout;
 pub mod limits;
+mod mask_mode;
 mod names;
 mod program;
+mod setting;
 mod variant;
 
 pub use arg::Arg;
 pub use dtype::DType;
 pub use key::Key;
 pub use layout::{Align, Implementation, Layout};
+pub use mask_mode::{FullMask, MaskMode};
 pub use names::{UnknownName, did_you_mean, parse_name};
 pub use program::{Builtin, Program, Slot};
+pub use setting::Setting;
 pub use variant::{Custom, Features, Param, ParamKind, Variant};

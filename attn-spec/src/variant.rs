@@ -28,6 +28,21 @@ pub struct Features {
     pub true_hides: bool,
 }
 
+impl Features {
+    /// The features that a spec turns on with `name = true`.
+    pub fn switches(self) -> [(&'static str, bool); 7] {
+        [
+            ("causal", self.causal),
+            ("window_left", self.window_left),
+            ("window_right", self.window_right),
+            ("softcap", self.softcap),
+            ("alibi", self.alibi),
+            ("sinks", self.sinks),
+            ("true_hides", self.true_hides),
+        ]
+    }
+}
+
 /// The shape of a custom parameter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ParamKind {

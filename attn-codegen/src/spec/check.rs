@@ -1,10 +1,10 @@
 //! The rules of a spec's fields.
 
 use attn_spec::limits::{MAX_HEAD_DIM, MAX_LEN};
-use attn_spec::{DType, Layout, parse_name};
+use attn_spec::{DType, Layout, MaskMode, Setting, parse_name};
 
+use super::Spec;
 use super::value::{Data, Field, Value};
-use super::{MaskMode, Setting, Spec};
 use crate::diagnostic::{Fault, Place};
 use crate::expr::check_identifier;
 
@@ -14,7 +14,7 @@ const VERSION: i64 = 1;
 /// The most keys that one spec asks for.
 const MAX_KERNELS: usize = 64;
 
-pub const FIELDS: [&str; 19] = [
+pub const FIELDS: [&str; 20] = [
     "version",
     "name",
     "dtype",
@@ -28,6 +28,7 @@ pub const FIELDS: [&str; 19] = [
     "softcap",
     "alibi",
     "sinks",
+    "kv_lens",
     "mask_mode",
     "true_hides",
     "qk_quant",
@@ -108,6 +109,7 @@ impl<'a> Checker<'a> {
             softcap: self.optional("softcap", |value| value.setting(Value::positive)).unwrap_or(Setting::Off),
             alibi: self.optional("alibi", Value::switch).unwrap_or(Setting::Off),
             sinks: self.optional("sinks", Value::switch).unwrap_or(Setting::Off),
+            kv_lens: self.optional("kv_lens", Value::switch).unwrap_or(Setting::Off),
             mask_modes: (self.optional("mask_mode", |value| value.choices(Value::named)))
                 .unwrap_or_else(|| vec![MaskMode::default()]),
             true_hides: self.optional("true_hides", Value::flag).unwrap_or(false),

@@ -10,6 +10,9 @@ use super::value::{Data, Value};
 use crate::diagnostic::{Fault, Place};
 use crate::expr::{Role, check_param, compile, lex, parse_kind, unused};
 
+/// The wrapper's own fields, but for those that no parameter anywhere can be named after.
+const INPUTS: [&str; 7] = ["q", "k", "v", "q_offsets", "kv_offsets", "kv_lens", "sinks"];
+
 impl Checker<'_> {
     pub fn custom(&mut self) -> Option<Arc<Custom>> {
         let earlier_faults = self.faults.len();
@@ -37,6 +40,9 @@ fn params(value: &Value) -> Result<Vec<(Param, Place)>, Fault> {
         let kind = written.and_then(|text| parse_kind(text).map_err(|message| field.value.place.fault(message)));
         let param = Param { name: field.name.clone(), kind: kind.map_err(|fault| misplaced(&field.name, fault))? };
         check_param(&param, &params).map_err(|message| field.place.fault(message))?;
+        if INPUTS.contains(&field.name.as_str()) {
+            return Err(field.place.fault(format!("parameter `{}` has an input's name; choose another", field.name)));
+        }
         params.push(param);
     }
     let mut placed: Vec<(Param, Place)> = params.into_iter().zip(fields.iter().map(|field| field.place)).collect();

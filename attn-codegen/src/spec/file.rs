@@ -21,7 +21,7 @@ impl Spec {
     }
 
     /// As [`read`](Self::read), with `file` as its name in messages.
-    pub(crate) fn read_as(path: &Path, file: &str) -> Result<Self, Diagnostics> {
+    pub fn read_as(path: &Path, file: &str) -> Result<Self, Diagnostics> {
         let mut bytes = Vec::new();
         let read = File::open(path).and_then(|opened| opened.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes));
         read.map_err(|error| refusal(file, "", 0, format!("can't read the spec: {error}")))?;

@@ -3,16 +3,13 @@
 mod check;
 mod custom;
 mod file;
-mod mask_mode;
 mod tokens;
 mod value;
 
-use std::convert::Infallible;
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use attn_spec::{Custom, DType, Features, Key, Layout, Variant};
-
-pub use mask_mode::MaskMode;
+use attn_spec::{Custom, DType, Features, Key, Layout, MaskMode, Setting, Variant};
 
 /// A checked spec. Its lists are sorted, so the same choices give the same spec in any order.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,32 +27,10 @@ pub struct Spec {
     pub(crate) softcap: Setting<f32>,
     pub(crate) alibi: Setting,
     pub(crate) sinks: Setting,
+    pub(crate) kv_lens: Setting,
     pub(crate) mask_modes: Vec<MaskMode>,
     pub(crate) true_hides: bool,
     pub(crate) custom: Option<Arc<Custom>>,
-}
-
-/// What a spec says of a built-in feature whose value, if it has one, is a `T`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Setting<T = Infallible> {
-    Off,
-    /// With the caller's value.
-    On,
-    /// The caller chooses, so there is a kernel with it and one without.
-    Either,
-    /// With this value.
-    Fixed(T),
-}
-
-impl<T> Setting<T> {
-    /// Whether the feature is on, for each kernel.
-    pub fn states(&self) -> &'static [bool] {
-        match self {
-            Self::Off => &[false],
-            Self::On | Self::Fixed(_) => &[true],
-            Self::Either => &[false, true],
-        }
-    }
 }
 
 impl Spec {
@@ -88,22 +63,22 @@ impl Spec {
     }
 
     fn features(&self, dtype: DType) -> Vec<Features> {
-        let mut all: Vec<Features> = Vec::new();
-        // For f32, `additive` and `additive_f32` are one kernel.
-        for features in self.mask_modes.iter().map(|mode| mode.features(dtype, self.true_hides)) {
-            if !all.contains(&features) {
-                all.push(features);
-            }
-        }
+        let mut all: Vec<Features> = self.mask_modes.iter().map(|mode| mode.features(dtype, self.true_hides)).collect();
         let mut vary = |states: &[bool], with: fn(Features, bool) -> Features| {
             all = states.iter().flat_map(|&on| all.iter().map(move |&features| with(features, on))).collect();
         };
         vary(self.causal.states(), |rest, causal| Features { causal, ..rest });
         vary(self.window_left.states(), |rest, window_left| Features { window_left, ..rest });
-        vary(self.window_right.states(), |rest, window_right| Features { window_right, ..rest });
+        vary(self.window_right.states(), |rest, window_right| Features {
+            window_right: window_right && !rest.causal,
+            ..rest
+        });
         vary(self.softcap.states(), |rest, softcap| Features { softcap, ..rest });
         vary(self.alibi.states(), |rest, alibi| Features { alibi, ..rest });
         vary(self.sinks.states(), |rest, sinks| Features { sinks, ..rest });
+        // Choices can meet: for f32, `additive` and `additive_f32` are one kernel.
+        let mut seen = HashSet::new();
+        all.retain(|&features| seen.insert(features));
         all
     }
 }

@@ -4,9 +4,9 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use attn_spec::Setting;
 use proc_macro2::TokenStream;
 
-use super::Setting;
 use crate::diagnostic::{Fault, Place};
 
 /// A name and its value.

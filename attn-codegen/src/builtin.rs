@@ -1,0 +1,55 @@
+//! The build of attnsmith's own key table, in which specs share their kernels.
+
+use quote::quote;
+
+use crate::build::{Output, check_budget, read_specs};
+use crate::rust::{Cuda, Entry, kernel_set};
+use crate::{BuildError, Spec, cpu};
+
+/// What attnsmith's build script asks for.
+#[derive(Clone, Copy, Debug)]
+pub struct Builtin<'a> {
+    /// The folder of specs.
+    pub specs: &'a str,
+    /// Each `n` whose feature `hdim<n>` is on. A key needs the feature of its `qk_dim`.
+    pub head_dims: &'a [usize],
+    /// Whether the `cuda` feature is on.
+    pub cuda: bool,
+}
+
+impl Builtin<'_> {
+    /// Writes `specs.rs` and `cpu_loops.rs` to `OUT_DIR`, or reports the mistakes to Cargo and ends the process.
+    pub fn run(self) {
+        self.try_run().unwrap_or_else(|error| error.exit());
+    }
+
+    fn try_run(self) -> Result<(), BuildError> {
+        let specs = read_specs(&[self.specs.into()])?;
+        let entries = self.entries(&specs);
+        check_budget(entries.len())?;
+        let output = Output::new(None)?;
+        let cuda = if self.cuda { Cuda::Embed(output.precompile()) } else { Cuda::Omit };
+        let kernels = kernel_set(&entries, cuda).map_err(BuildError)?;
+        let modules = specs.iter().map(|spec| spec.module_with(quote! { use super::kernels; }));
+        output.write("specs.rs", quote!(#(#modules)* pub(crate) #kernels))?;
+        let loops = cpu::loops(self.head_dims);
+        output
+            .write("cpu_loops.rs", quote!(pub static CPU_LOOPS: &::attnsmith::__private::runtime::cpu::Loops = #loops;))
+    }
+
+    /// Each key once, with every spec that asks for it.
+    fn entries(self, specs: &[Spec]) -> Vec<Entry> {
+        let mut entries: Vec<Entry> = Vec::new();
+        for (spec, key) in specs.iter().flat_map(|spec| spec.keys().into_iter().map(move |key| (spec, key))) {
+            match entries.iter_mut().find(|entry| entry.key == key) {
+                Some(entry) => entry.specs.push(spec.name.clone()),
+                None => {
+                    let missing_feature =
+                        (!self.head_dims.contains(&key.qk_dim)).then(|| format!("hdim{}", key.qk_dim));
+                    entries.push(Entry { key, specs: vec![spec.name.clone()], missing_feature });
+                }
+            }
+        }
+        entries
+    }
+}
