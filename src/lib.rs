@@ -6,6 +6,7 @@ extern crate self as attnsmith;
 mod kernels;
 
 pub use attn_macros::{attention, include_spec};
+pub use attn_runtime::Packing;
 pub use attn_runtime::table::KernelSet;
 pub use attn_runtime::{
     Argument, Cpu, Device, Element, Error, ErrorKind, Inputs, Options, Outputs, Plan, Result, Tensor, Untyped, View,

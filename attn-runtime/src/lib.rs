@@ -4,6 +4,7 @@
 
 mod bind;
 mod call;
+mod copy;
 pub mod cpu;
 mod device;
 mod element;
@@ -12,6 +13,7 @@ mod geometry;
 mod indices;
 mod inputs;
 mod options;
+mod packing;
 mod plan;
 mod shape;
 pub mod signature;
@@ -19,12 +21,14 @@ pub mod table;
 mod tensor;
 mod view;
 
+pub use copy::copy_tensor;
 pub use cpu::Cpu;
 pub use device::Device;
 pub use element::{Element, Untyped};
 pub use error::{Error, ErrorKind, Result};
 pub use inputs::{Argument, Inputs, Outputs};
 pub use options::{Options, alibi_slopes};
+pub use packing::Packing;
 pub use plan::Plan;
 pub use tensor::{Tensor, Workspace};
 pub use view::{View, ViewMut};

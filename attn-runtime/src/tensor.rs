@@ -64,6 +64,12 @@ impl<D: Device> Tensor<D> {
 }
 
 impl<D: Device, T> Tensor<D, T> {
+    /// Zeros of the type that `model` holds.
+    pub(crate) fn zeros_like(device: &D, model: View<'_, D, T>, shape: &[usize]) -> Result<Self> {
+        let Tensor { device, storage, geometry, .. } = Tensor::zeros_of(device, model.dtype(), shape)?;
+        Ok(Self { device, storage, geometry, marker: PhantomData })
+    }
+
     /// The length of each axis.
     pub fn shape(&self) -> &[usize] {
         self.geometry.shape()
