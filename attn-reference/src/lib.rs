@@ -12,10 +12,12 @@
 
 mod attention;
 mod precision;
+mod region;
 mod rows;
 mod tolerance;
 
 pub use attention::{Attention, First, Query, Row, Sequence, Site};
 pub use precision::Precision;
+pub use region::region;
 pub use rows::Rows;
 pub use tolerance::{Errors, Expected};

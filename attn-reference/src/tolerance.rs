@@ -3,6 +3,7 @@
 
 use rayon::prelude::*;
 
+use crate::region::region;
 use crate::{Attention, Precision, Query, Row};
 
 /// Some rows of a result, in f64 and by plain attention.
@@ -39,6 +40,12 @@ impl Sample {
     fn error(&self, value: f64) -> f64 {
         if value == self.exact { 0.0 } else { (value - self.exact).abs() / self.unit }
     }
+
+    /// Infinite for a value that no tolerance excuses.
+    fn our_error(&self) -> f64 {
+        let error = self.error(self.got);
+        if error.is_nan() || (self.strict && error != 0.0) { f64::INFINITY } else { error }
+    }
 }
 
 impl Attention<'_> {
@@ -50,6 +57,11 @@ impl Attention<'_> {
 }
 
 impl Expected {
+    /// The rows, in f64.
+    pub fn exact_rows(&self) -> impl Iterator<Item = (Query, &Row)> {
+        self.rows.iter().map(|(query, exact, _)| (*query, exact))
+    }
+
     /// Checks the output, given by row and channel. A row with no visible key must be exactly 0.
     pub fn check_out(&self, got: impl Fn(Query, usize) -> f32) -> Result<Errors, String> {
         let samples = self.samples(|row| &row.out, got);
@@ -107,35 +119,34 @@ impl Spread {
 }
 
 fn judge(name: &str, samples: impl Iterator<Item = Sample>, step: impl Fn(f64) -> f64) -> Result<Errors, String> {
-    let describe = |Sample { query: Query { batch, head, q_idx }, column, got, exact, .. }| {
-        format!("{name}[batch {batch}, head {head}, query {q_idx}, {column}] is {got:.6e}, not {exact:.6e}")
+    let describe = |&Sample { query: Query { batch, head, q_idx }, column, got, exact, .. }| {
+        format!("{name}[{batch},{head},{q_idx},{column}] is {got:.4e}, not {exact:.4e}")
     };
+    let samples: Vec<Sample> = samples.collect();
     let [mut ours, mut plain, mut size] = [(); 3].map(|()| Spread::default());
-    let (mut worst, mut count) = (None, 0.0);
-    for sample in samples {
-        let error = sample.error(sample.got);
-        if !error.is_finite() || (sample.strict && sample.got != sample.exact) {
-            return Err(describe(sample));
-        }
+    let mut worst = None;
+    for sample in &samples {
         if !sample.error(sample.plain).is_finite() {
             return Err(format!("plain attention overflows, so there is no tolerance: {}", describe(sample)));
         }
-        if error >= ours.max {
+        let error = sample.our_error();
+        if worst.is_none() || error > ours.max {
             worst = Some(sample);
         }
         ours.add(error);
         plain.add(sample.error(sample.plain));
         size.add(sample.exact.abs());
-        count += 1.0;
     }
     let Some(worst) = worst else { return Ok(Errors::default()) };
+    let count = samples.len() as f64;
     let (max, max_allowed) = (ours.max, 2.0 * plain.max + step(size.max));
     let (mean, mean_allowed) = (ours.sum / count, 1.5 * plain.sum / count + step(size.sum / count));
-    if max > max_allowed || mean > mean_allowed {
-        return Err(format!(
-            "{} (largest error {max:.2e} of {max_allowed:.2e} allowed, mean {mean:.2e} of {mean_allowed:.2e})",
-            describe(worst)
-        ));
+    if max > max_allowed {
+        let marked = samples.iter().map(|sample| (sample.query, sample.column, sample.our_error() > max_allowed));
+        return Err(format!("{} (error {max:.1e} > {max_allowed:.1e}); {}", describe(worst), region(marked)));
+    }
+    if mean > mean_allowed {
+        return Err(format!("mean error {mean:.2e} > {mean_allowed:.2e}; at worst {}", describe(worst)));
     }
     Ok(Errors { max, max_allowed })
 }

@@ -1,0 +1,137 @@
+//! The suite as one program, for a machine that has a GPU and no Rust.
+
+mod report;
+mod supervisor;
+mod worker;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use attn_conformance::{Check, Target, checks, cpu_targets};
+use attnsmith::Device;
+use clap::Parser;
+
+use crate::supervisor::{Job, Limits};
+
+/// Checks attnsmith's kernels against the f64 reference: on the GPU if there is one, else on the CPU.
+#[derive(Parser)]
+struct Cli {
+    /// Runs only the checks whose names contain one of these
+    filters: Vec<String>,
+    /// Leaves out the checks whose names contain this
+    #[arg(long, value_name = "TEXT")]
+    skip: Vec<String>,
+    /// Runs only the short list, which touches every feature once
+    #[arg(long)]
+    quick: bool,
+    /// Fails if there is no GPU
+    #[arg(long)]
+    require_gpu: bool,
+    /// Runs on the CPU even if there is a GPU
+    #[arg(long, conflicts_with = "require_gpu")]
+    cpu: bool,
+    /// On a GPU: tuned, portable, small (portable within 99 KiB of shared memory) or reference. On a CPU: an
+    /// instruction set, or reference [default: all]
+    #[arg(long, value_delimiter = ',', value_name = "NAMES")]
+    implementation: Vec<String>,
+    /// Worker processes [default: one a core]
+    #[arg(long, short)]
+    jobs: Option<usize>,
+    /// Seconds after which a kernel counts as hung
+    #[arg(long, default_value_t = 10, value_name = "SECONDS")]
+    hang_after: u64,
+    /// Stops after this long, and fails if checks are left
+    #[arg(long, value_name = "SECONDS")]
+    time_limit: Option<u64>,
+    /// Prints the names of the chosen checks, and runs nothing
+    #[arg(long)]
+    list: bool,
+    /// Also prints each check that passes, with its time
+    #[arg(long, short)]
+    verbose: bool,
+    #[arg(long, hide = true)]
+    worker: bool,
+}
+
+fn main() -> Result<ExitCode> {
+    let cli = Cli::parse();
+    if !cli.cpu {
+        match gpu_suite() {
+            Ok((targets, checks)) => return run(&cli, targets, &checks, "--require-gpu"),
+            Err(reason) if cli.require_gpu => return Err(reason.context("a GPU is required")),
+            Err(reason) => eprintln!("no GPU check will run: {reason}"),
+        }
+    }
+    run(&cli, cpu_targets(), &checks(), "--cpu")
+}
+
+type Suite<D> = (Vec<Target<D>>, Vec<Check<D>>);
+
+#[cfg(feature = "cuda")]
+fn gpu_suite() -> Result<Suite<attnsmith::Cuda>> {
+    use attnsmith::Implementation::{Portable, Reference, Tuned};
+    /// What one block may use on sm_86 and sm_89.
+    const SMALL_SHARED_MEMORY: usize = 101_376;
+
+    let gpu = attnsmith::Cuda::new(0)?;
+    let small = gpu.clone().with_shared_memory(SMALL_SHARED_MEMORY);
+    let targets = [
+        ("tuned", &gpu, Tuned),
+        ("portable", &gpu, Portable),
+        ("reference", &gpu, Reference),
+        ("small", &small, Portable),
+    ];
+    let targets = targets.map(|(name, device, implementation)| Target::new(name, device.clone(), implementation));
+    Ok((targets.into(), checks()))
+}
+
+#[cfg(not(feature = "cuda"))]
+fn gpu_suite() -> Result<Suite<attnsmith::Cpu>> {
+    anyhow::bail!("this program was built without the `cuda` feature")
+}
+
+/// `device_flag` makes a worker open the same device.
+fn run<D: Device>(cli: &Cli, targets: Vec<Target<D>>, checks: &[Check<D>], device_flag: &str) -> Result<ExitCode> {
+    if cli.worker {
+        return worker::serve(&targets, checks).map(|()| ExitCode::SUCCESS);
+    }
+    let jobs = choose(cli, &targets, checks)?;
+    if cli.list {
+        jobs.iter().for_each(|job| println!("{}", job.name));
+        return Ok(ExitCode::SUCCESS);
+    }
+    println!("{} checks on {}", jobs.len(), targets[0].device.name());
+    let limits = Limits {
+        workers: cli.jobs.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)).max(1),
+        hang_after: Duration::from_secs(cli.hang_after),
+        total: cli.time_limit.map(Duration::from_secs),
+    };
+    let report = report::Report::new(jobs.len(), cli.verbose);
+    supervisor::run(&jobs, &limits, device_flag, &report)?;
+    Ok(report.finish())
+}
+
+/// The short list first, and within it one target after another, so that later checks find kernels in the cache.
+fn choose<D: Device>(cli: &Cli, targets: &[Target<D>], checks: &[Check<D>]) -> Result<Vec<Job>> {
+    let names: Vec<&str> = targets.iter().map(|target| target.name.as_str()).collect();
+    for name in &cli.implementation {
+        ensure!(names.contains(&name.as_str()), "unknown implementation `{name}`; use one of {}", names.join(", "));
+    }
+    let matches = |check: &Check<D>, texts: &[String]| texts.iter().any(|text| check.name.contains(text));
+    let is_wanted = |check: &Check<D>| {
+        (cli.filters.is_empty() || matches(check, &cli.filters))
+            && !matches(check, &cli.skip)
+            && (check.quick || !cli.quick)
+    };
+    let mut jobs = Vec::new();
+    for (target, name) in names.into_iter().enumerate() {
+        if cli.implementation.is_empty() || cli.implementation.iter().any(|chosen| chosen == name) {
+            let wanted = checks.iter().enumerate().filter(|(_, check)| is_wanted(check));
+            jobs.extend(wanted.map(|(check, it)| Job { name: format!("{name} {}", it.name), target, check }));
+        }
+    }
+    jobs.sort_by_key(|job| !checks[job.check].quick);
+    ensure!(!jobs.is_empty(), "no check matches; `--list` prints their names");
+    Ok(jobs)
+}

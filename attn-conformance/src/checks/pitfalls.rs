@@ -1,0 +1,223 @@
+//! Faults that other attention libraries have shipped.
+//!
+//! Every run in the suite also starts from outputs full of NaN, and ends by comparing the inputs and the memory
+//! around the outputs with what they were.
+
+use anyhow::{Result, ensure};
+use attnsmith::{Align, DType, Device, Layout};
+
+use super::{Check, bf16_128, f16_64};
+use crate::case::{Case, Memory, Values};
+use crate::custom::VARIANTS;
+use crate::data::Data;
+use crate::masks::{Mask, Pattern};
+use crate::memory::Strides;
+use crate::staged::{Destination, Staged};
+use crate::{Phase, Rig};
+
+/// One more than a CUDA grid's second and third axes can hold.
+const PAST_GRID: usize = 65_536;
+
+pub fn checks<D: Device>() -> Vec<Check<D>> {
+    vec![
+        Check::cases("pitfall::unwritten_output", unwritten_output).quick(),
+        Check::cases("pitfall::offsets_past_2_31", offsets_past_2_31),
+        Check::cases("pitfall::grid_limits", grid_limits),
+        Check::cases("pitfall::strides", || strides(&bf16_128().causal())).quick(),
+        Check::cases("pitfall::strides_f32", || strides(&Case::new(DType::F32, 64))),
+        Check::cases("pitfall::unaligned", unaligned).quick(),
+        Check::cases("pitfall::cache_key_too_short", cache_key_too_short),
+        Check::cases("pitfall::long_accumulation", long_accumulation),
+        Check::new("pitfall::sink_under_split_kv", sink_under_split_kv),
+        Check::new("pitfall::merge_in_the_wrong_base", merge_in_the_wrong_base),
+        Check::new("pitfall::inputs_changed_or_determinism_dropped", repeated_runs).quick(),
+        Check::new("pitfall::option_accepted_and_ignored", |rig| each_changes_the_result(rig, options)),
+        Check::new("pitfall::tensor_accepted_and_ignored", |rig| each_changes_the_result(rig, tensors)),
+    ]
+}
+
+fn unwritten_output() -> Vec<Case> {
+    let base = bf16_128().causal();
+    vec![base.dense(1, 4096, 16), Case { spare_tokens: 2, ..base.ragged(&[(500, 500), (444, 444)]) }]
+}
+
+/// One far tensor at a time, since each takes 4 GiB of address space.
+fn offsets_past_2_31() -> Vec<Case> {
+    let (base, compact) = (f16_64(), Memory::default());
+    let mut cases = Vec::new();
+    for (axis, base) in [base.dense(3, 5, 70), base.heads(3, 3).dense(1, 5, 70), base.dense(1, 3, 3)].iter().enumerate()
+    {
+        let far = Strides::Far(axis);
+        let memories = [
+            Memory { q: far, ..compact },
+            Memory { k: far, ..compact },
+            Memory { v: far, ..compact },
+            Memory { out: far, ..compact },
+        ];
+        cases.extend(memories.map(|memory| base.memory(memory)));
+    }
+    let ragged = base.ragged(&[(2, 2), (1, 1)]);
+    cases.extend(
+        [Memory { k: Strides::Far(0), ..compact }, Memory { out: Strides::Far(0), ..compact }]
+            .map(|memory| ragged.memory(memory)),
+    );
+    let mask = Some(Mask::new(DType::Bool, Pattern::Prefix, "qk"));
+    cases.push(Case { mask, ..base.dense(1, 3, 400).memory(Memory { mask: Strides::Far(0), ..compact }) });
+    cases
+}
+
+/// With one key, the output is V.
+fn grid_limits() -> Vec<Case> {
+    let base = Case::new(DType::Bf16, 8).heads(1, 1);
+    vec![
+        base.dense(PAST_GRID + 1, 1, 1),
+        base.heads(PAST_GRID + 1, PAST_GRID + 1).dense(1, 1, 1),
+        base.heads(PAST_GRID + 1, 1).dense(1, 1, 1),
+        base.ragged(&vec![(1, 1); PAST_GRID + 1]),
+    ]
+}
+
+fn strides(base: &Case) -> Vec<Case> {
+    let (base, compact) = (base.heads(4, 2).dense(2, 70, 150), Memory::default());
+    let interleaved = Memory { k: Strides::Interleaved(0), v: Strides::Interleaved(1), ..compact };
+    let memories = [
+        interleaved,
+        Memory::all(Strides::Gapped),
+        Memory { k: Strides::Shared(1), v: Strides::Shared(1), ..compact },
+        Memory { q: Strides::Shared(0), k: Strides::Shared(0), ..compact },
+        Memory { q: Strides::Shared(2), v: Strides::Shared(2), ..compact },
+        Memory { out: Strides::Exchanged(1, 2), stats: Strides::Exchanged(0, 1), ..compact },
+        Memory { q: Strides::Exchanged(0, 2), k: Strides::Exchanged(1, 2), v: Strides::Exchanged(0, 1), ..compact },
+    ];
+    let dense = memories.into_iter().flat_map(|memory| [base.memory(memory), base.dense(2, 1, 150).memory(memory)]);
+    let ragged = [
+        interleaved,
+        Memory::all(Strides::Gapped),
+        Memory { stats: Strides::Compact, ..Memory::all(Strides::Exchanged(0, 1)) },
+    ];
+    dense.chain(ragged.map(|memory| base.ragged(&[(70, 150), (3, 20)]).memory(memory))).collect()
+}
+
+fn unaligned() -> Vec<Case> {
+    let (base, compact) = (bf16_128().causal().dense(2, 70, 150), Memory::default());
+    let each_tensor = |odd| {
+        [
+            Memory { out: odd, ..compact },
+            Memory { q: odd, ..compact },
+            Memory { k: odd, ..compact },
+            Memory { v: odd, ..compact },
+            Memory { stats: odd, ..compact },
+        ]
+    };
+    [Strides::OffByOne, Strides::OddGaps].into_iter().flat_map(each_tensor).map(|memory| base.memory(memory)).collect()
+}
+
+fn cache_key_too_short() -> Vec<Case> {
+    let (f16, gapped) = (f16_64().dense(1, 70, 150), Memory::all(Strides::Gapped));
+    let bf16 = Case { dtype: DType::Bf16, ..f16.clone() };
+    vec![bf16.clone(), bf16.memory(gapped), f16.clone(), f16.memory(gapped), Case { scale: Some(0.3), ..f16 }, bf16]
+}
+
+fn long_accumulation() -> Vec<Case> {
+    let base = Case::new(DType::F16, 8).heads(1, 1).values(Values::PositiveV);
+    vec![base.dense(1, 20, 4096), base.dense(1, 20, 262_144), base.dense(1, 1, 262_144)]
+}
+
+/// Three visible keys with V = 1, and a sink with the same logit as each.
+fn sink_under_split_kv<D: Device>(rig: &Rig<D>) -> Result<()> {
+    let base = Case { sinks: true, window_left: Some(2), ..f16_64().causal().heads(1, 1).values(Values::Ones) };
+    [1024, 16_384].into_iter().try_for_each(|keys| {
+        let case = base.dense(1, 1, keys);
+        require_three_quarters(rig, &case, &Data::new(&case))
+    })
+}
+
+/// One key with V = 0 at the start and three with V = 1 at the end, with parts between them that hold nothing.
+fn merge_in_the_wrong_base<D: Device>(rig: &Rig<D>) -> Result<()> {
+    const KEYS: usize = 16_384;
+    let case =
+        Case { key_padding: Some(Pattern::Prefix), ..f16_64().heads(1, 1).dense(1, 1, KEYS).values(Values::Ones) };
+    let mut data = Data::new(&case);
+    data.v.values[..case.v_dim].fill(0.0);
+    for (key, visible) in data.key_padding.iter_mut().flat_map(|padding| padding.values.iter_mut().enumerate()) {
+        *visible = f32::from(!(1..KEYS - 3).contains(&key));
+    }
+    require_three_quarters(rig, &case, &data)
+}
+
+fn require_three_quarters<D: Device>(rig: &Rig<D>, case: &Case, data: &Data) -> Result<()> {
+    rig.targets.iter().try_for_each(|target| {
+        rig.run(target, case, data, |written| {
+            let wrong = written.out.iter().find(|&&value| value != 0.75);
+            ensure!(wrong.is_none(), "out is {wrong:?}, not 0.75");
+            let lse = written.lse.unwrap_or_default();
+            ensure!((lse[0] - 4f32.ln()).abs() < 1e-5, "lse is {}, not ln 4", lse[0]);
+            Ok(())
+        })
+    })
+}
+
+/// One plan and one workspace, many times, with no wait between the runs. A race shows as other bits.
+fn repeated_runs<D: Device>(rig: &Rig<D>) -> Result<()> {
+    let base = bf16_128().causal().heads(16, 2);
+    for case in [base.dense(2, 520, 520), base.dense(1, 1, 4096), base.ragged(&[(130, 300), (1, 40), (260, 260)])] {
+        let data = Data::new(&case);
+        for target in rig.targets.iter().filter(|target| case.work() <= target.max_work) {
+            let (device, staged) = (&target.device, Staged::new(&target.device, &case, &data)?);
+            let inputs = staged.inputs()?;
+            let plan = rig.plan(target, &case, &data, &inputs)?;
+            let label = format!("{} {case}", plan.kernel_name());
+            let mut destination = Destination::new(device, &case, &plan)?;
+            let mut bits_after = |runs| -> Result<Vec<u32>> {
+                (rig.observer)(Phase::Device, &label);
+                (0..runs).try_for_each(|_| destination.run(device, &plan, &inputs))?;
+                let written = destination.read(device)?;
+                (rig.observer)(Phase::Host, &label);
+                Ok(written.out.iter().chain(written.lse.iter().flatten()).map(|value| value.to_bits()).collect())
+            };
+            ensure!(bits_after(1)? == bits_after(2)?, "{label}: a later run gave other bits");
+            staged.require_unchanged()?;
+        }
+    }
+    Ok(())
+}
+
+/// Pairs of cases that differ in one option.
+fn options(plain: &Case) -> Vec<(Case, Case)> {
+    let changed = [
+        plain.causal(),
+        Case { layout: Layout::Bsnd, ..plain.clone() },
+        Case { scale: Some(0.3), ..plain.clone() },
+        Case { softcap: Some(1.0), ..plain.clone() },
+        Case { window_left: Some(3), ..plain.clone() },
+        Case { window_right: Some(3), ..plain.clone() },
+    ];
+    let aligned = [Align::TopLeft, Align::Offset(2)].map(|align| (plain.causal(), Case { align, ..plain.causal() }));
+    changed.into_iter().map(|changed| (plain.clone(), changed)).chain(aligned).collect()
+}
+
+/// Pairs of cases that differ in one optional tensor.
+fn tensors(plain: &Case) -> Vec<(Case, Case)> {
+    let changed = [
+        plain.kv_lens(&[7]),
+        Case { alibi: true, ..plain.clone() },
+        Case { sinks: true, ..plain.clone() },
+        Case { key_padding: Some(Pattern::Scattered), ..plain.clone() },
+        Case { mask: Some(Mask::new(DType::Bool, Pattern::Scattered, "qk")), ..plain.clone() },
+        Case { custom: VARIANTS.iter().find(|custom| custom.name == "relative_bias"), ..plain.clone() },
+    ];
+    changed.into_iter().map(|changed| (plain.clone(), changed)).collect()
+}
+
+fn each_changes_the_result<D: Device>(rig: &Rig<D>, pairs: fn(&Case) -> Vec<(Case, Case)>) -> Result<()> {
+    for (before, after) in pairs(&f16_64().heads(2, 2).dense(1, 20, 40)) {
+        for target in &rig.targets {
+            let before = rig.run(target, &before, &Data::new(&before), |written| Ok(written.out))?;
+            rig.run(target, &after, &Data::new(&after), |written| {
+                ensure!(before.iter().zip(&written.out).any(|(a, b)| (a - b).abs() > 0.05), "the result didn't change");
+                Ok(())
+            })?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! Tensors of any type on the host.
+
+use attnsmith::{DType, bf16, f16};
+use fastrand::Rng;
+
+/// A row-major tensor. `f32` holds every value that the checks use exactly, whatever the type.
+#[derive(Clone, Debug)]
+pub struct Host {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub values: Vec<f32>,
+}
+
+impl Host {
+    /// From each element's flat index, rounded to the type.
+    pub fn from_fn(dtype: DType, shape: &[usize], value: impl FnMut(usize) -> f32) -> Self {
+        let round = |value: f32| match dtype {
+            DType::F16 => f16::from_f32(value).to_f32(),
+            DType::Bf16 => bf16::from_f32(value).to_f32(),
+            _ => value,
+        };
+        let values = (0..shape.iter().product()).map(value).map(round).collect();
+        Self { dtype, shape: shape.to_vec(), values }
+    }
+
+    /// Roughly normal values.
+    pub fn normal(dtype: DType, shape: &[usize], deviation: f32, rng: &mut Rng) -> Self {
+        Self::from_fn(dtype, shape, |_| deviation * normal(rng))
+    }
+
+    pub fn integers(values: &[usize]) -> Self {
+        Self::from_fn(DType::I32, &[values.len()], |at| values[at] as f32)
+    }
+
+    pub fn scalar(dtype: DType, value: f32) -> Self {
+        Self::from_fn(dtype, &[], |_| value)
+    }
+
+    /// The element at the last of `index`'s entries, one an axis. Each is clamped, so an axis of length 1 broadcasts.
+    pub fn at(&self, index: &[i32]) -> f64 {
+        let axes = self.shape.iter().zip(&index[index.len() - self.shape.len()..]);
+        self.values[axes.fold(0, |flat, (&len, &at)| flat * len + (at.max(0) as usize).min(len - 1))].into()
+    }
+
+    /// Makes every entry along `axis` equal to the first.
+    pub fn repeat_along(&mut self, axis: usize) {
+        let inner: usize = self.shape[axis + 1..].iter().product();
+        for at in 0..self.values.len() {
+            self.values[at] = self.values[at - at / inner % self.shape[axis] * inner];
+        }
+    }
+}
+
+/// The sum of four uniform numbers, scaled to a variance of 1.
+pub fn normal(rng: &mut Rng) -> f32 {
+    let bits = rng.u64(..);
+    let sum: u64 = (0..4).map(|part| (bits >> (16 * part)) & 0xffff).sum();
+    (sum as f32 / 65535.0 - 2.0) * 3f32.sqrt()
+}
+
+pub fn encode(dtype: DType, value: f32, bytes: &mut [u8]) {
+    match dtype {
+        DType::F16 => bytes.copy_from_slice(&f16::from_f32(value).to_ne_bytes()),
+        DType::Bf16 => bytes.copy_from_slice(&bf16::from_f32(value).to_ne_bytes()),
+        DType::I32 => bytes.copy_from_slice(&(value as i32).to_ne_bytes()),
+        DType::Bool => bytes[0] = u8::from(value != 0.0),
+        _ => bytes.copy_from_slice(&value.to_ne_bytes()),
+    }
+}
+
+/// One element of a float type.
+pub fn decode(dtype: DType, bytes: &[u8]) -> f32 {
+    match dtype {
+        DType::F16 => f16::from_ne_bytes([bytes[0], bytes[1]]).to_f32(),
+        DType::Bf16 => bf16::from_ne_bytes([bytes[0], bytes[1]]).to_f32(),
+        _ => f32::from_ne_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
+    }
+}

@@ -1,0 +1,17 @@
+//! One suite of checks against the f64 reference, for every device.
+//!
+//! `cargo test` runs it on each CPU path. The `conformance` program runs it on a GPU.
+
+mod case;
+mod checks;
+mod custom;
+mod data;
+mod host;
+mod judge;
+mod masks;
+mod memory;
+mod rig;
+mod staged;
+
+pub use checks::{Check, checks};
+pub use rig::{Phase, Rig, Target, cpu_targets};

@@ -1,0 +1,159 @@
+//! Runs cases on targets.
+
+use anyhow::{Context, Result, bail};
+use attnsmith::{Cpu, Device, ErrorKind, Implementation, Inputs, Kernels, Plan};
+
+use crate::case::Case;
+use crate::data::Data;
+use crate::judge::Judge;
+use crate::staged::{Destination, Staged, Written};
+
+/// The tile that is assumed of a kernel whose name doesn't end in one.
+const DEFAULT_TILE: (usize, usize) = (64, 64);
+/// The CPU's reference implementation is scalar and has no tiles, so large cases would take long and show nothing new.
+const CPU_REFERENCE_WORK: usize = 1 << 24;
+
+/// A device, and the kernel family to force on it.
+#[derive(Clone, Debug)]
+pub struct Target<D> {
+    /// For reports.
+    pub name: String,
+    /// Where it runs.
+    pub device: D,
+    /// A case that it may refuse, and does, runs with `Auto` instead.
+    pub implementation: Implementation,
+    /// Cases with more multiplications than this are left to the other targets, unless a check has no smaller one.
+    pub(crate) max_work: usize,
+}
+
+impl<D> Target<D> {
+    /// A target that runs every case.
+    pub fn new(name: &str, device: D, implementation: Implementation) -> Self {
+        Self { name: name.to_owned(), device, implementation, max_work: usize::MAX }
+    }
+}
+
+/// Each instruction set that this machine has, and the reference implementation.
+pub fn cpu_targets() -> Vec<Target<Cpu>> {
+    let path = |device: Cpu| {
+        let name = device.name().trim_start_matches("cpu (").split([')', ',']).next().unwrap_or_default().to_owned();
+        Target::new(&name, device, Implementation::Auto)
+    };
+    let reference =
+        Target { max_work: CPU_REFERENCE_WORK, ..Target::new("reference", Cpu::new(), Implementation::Reference) };
+    Cpu::paths().into_iter().rev().map(path).chain([reference]).collect()
+}
+
+/// What a check is waiting for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// The reference, or a compiler.
+    Host,
+    /// A kernel.
+    Device,
+}
+
+/// What checks run on.
+pub struct Rig<D> {
+    /// They share the reference's work.
+    pub targets: Vec<Target<D>>,
+    /// Told of each step, so that a hang or a crash can be traced to it.
+    pub observer: fn(Phase, &str),
+    kernels: Kernels,
+}
+
+impl<D: Device> Rig<D> {
+    /// With the built-in table, and no observer.
+    pub fn new(targets: Vec<Target<D>>) -> Self {
+        Self { targets, observer: |_, _| {}, kernels: Kernels::builtin() }
+    }
+
+    /// Compares every case with the reference on every target. The error is the first, with a count of the others.
+    pub(crate) fn verify(&self, cases: impl IntoIterator<Item = Case>) -> Result<()> {
+        let (mut first_failure, mut failed, mut runs) = (None, 0, 0);
+        let cases: Vec<Case> = cases.into_iter().collect();
+        let least_work = cases.iter().map(Case::work).min().unwrap_or(0);
+        for case in cases {
+            let targets = self.targets.iter().filter(|target| case.work() <= target.max_work.max(least_work));
+            if targets.clone().next().is_none() {
+                continue;
+            }
+            (self.observer)(Phase::Host, &case.to_string());
+            let data = Data::new(&case);
+            let judge = Judge::new(&case, &data);
+            for target in targets {
+                runs += 1;
+                match self.run(target, &case, &data, |written| judge.check(&written)) {
+                    // After a fault, a GPU fails whatever it is given.
+                    Err(error) if is_kind(&error, ErrorKind::Device) => return Err(first_failure.unwrap_or(error)),
+                    Err(error) => (first_failure, failed) = (first_failure.or(Some(error)), failed + 1),
+                    Ok(()) => {}
+                }
+            }
+        }
+        match first_failure {
+            Some(error) => Err(error.context(format!("{failed}/{runs}"))),
+            None if runs == 0 => bail!("the check has no cases"),
+            None => Ok(()),
+        }
+    }
+
+    /// Runs one case, makes sure that it wrote only its outputs, and hands those to `inspect`.
+    pub(crate) fn run<T>(
+        &self,
+        target: &Target<D>,
+        case: &Case,
+        data: &Data,
+        inspect: impl FnOnce(Written) -> Result<T>,
+    ) -> Result<T> {
+        let device = &target.device;
+        let staged = Staged::new(device, case, data)?;
+        let inputs = staged.inputs()?;
+        let plan = self.plan(target, case, data, &inputs)?;
+        let label = format!("{} {case}", plan.kernel_name());
+        let attempt = || {
+            let mut destination = Destination::new(device, case, &plan)?;
+            (self.observer)(Phase::Device, &label);
+            destination.run(device, &plan, &inputs)?;
+            device.synchronize()?;
+            (self.observer)(Phase::Host, &label);
+            staged.require_unchanged()?;
+            inspect(destination.read(device)?)
+        };
+        attempt().context(label)
+    }
+
+    pub(crate) fn plan(&self, target: &Target<D>, case: &Case, data: &Data, inputs: &Inputs<'_, D>) -> Result<Plan<D>> {
+        let custom = case.custom.map(|custom| custom.parse(&data.params)).transpose()?;
+        let options = case.options().with_custom(custom);
+        let plan =
+            |implementation| self.kernels.plan(&target.device, &options.clone().implementation(implementation), inputs);
+        let may_refuse = !case.suits_tiles() && target.implementation != Implementation::Reference;
+        match plan(target.implementation) {
+            Err(error) if may_refuse && error.kind() == ErrorKind::Unsupported => plan(Implementation::Auto),
+            result => result,
+        }
+        .with_context(|| format!("planning {case}"))
+    }
+
+    /// The rows and keys in a tile of each target's kernel for `case`, without repeats.
+    pub(crate) fn tiles(&self, case: &Case) -> Result<Vec<(usize, usize)>> {
+        let (data, mut tiles) = (Data::new(case), Vec::new());
+        for target in &self.targets {
+            let staged = Staged::new(&target.device, case, &data)?;
+            tiles.extend(tile_of(self.plan(target, case, &data, &staged.inputs()?)?.kernel_name()));
+        }
+        tiles.sort_unstable();
+        tiles.dedup();
+        Ok(if tiles.is_empty() { vec![DEFAULT_TILE] } else { tiles })
+    }
+}
+
+fn tile_of(kernel: &str) -> Option<(usize, usize)> {
+    let (rows, keys) = kernel.rsplit('_').next()?.split_once('x')?;
+    rows.parse().ok().zip(keys.parse().ok())
+}
+
+fn is_kind(error: &anyhow::Error, kind: ErrorKind) -> bool {
+    error.downcast_ref::<attnsmith::Error>().is_some_and(|error| error.kind() == kind)
+}
