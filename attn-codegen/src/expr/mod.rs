@@ -10,7 +10,7 @@ use attn_spec::{Custom, Param};
 use proc_macro2::TokenStream;
 
 pub use params::{check_identifier, check_param, parse_kind, unused};
-pub use syntax::{flatten, lex};
+pub use syntax::{flatten, lex, offset};
 
 use crate::diagnostic::line_and_column;
 
@@ -44,7 +44,7 @@ pub struct ExprError(String);
 
 impl ExprError {
     fn at(what: &str, text: &str, error: &syn::Error) -> Self {
-        let (line, column) = line_and_column(text, error.span().byte_range().start);
+        let (line, column) = line_and_column(text, offset(text, error));
         Self(format!("{what}, line {line}, column {column}: {error}"))
     }
 }

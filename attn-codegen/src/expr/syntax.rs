@@ -26,7 +26,31 @@ pub fn parse(tokens: TokenStream) -> Result<Vec<Stmt>> {
     check_size(tokens.clone(), 0, 0, &mut 0)?;
     // As statements, `if a { b } else { c } * score` would end at the brace.
     let whole = syn::parse2(tokens.clone()).map(|expr| vec![Stmt::Expr(expr, None)]);
-    whole.or_else(|_| Block::parse_within.parse2(tokens))
+    whole.or_else(|_| Block::parse_within.parse2(tokens.clone())).map_err(|error| python_word(tokens).unwrap_or(error))
+}
+
+/// The error for an operator that is spelt as in Python, for which syn would only say that it expected a `;`.
+fn python_word(tokens: TokenStream) -> Option<Error> {
+    tokens.into_iter().find_map(|token| match token {
+        TokenTree::Group(group) => python_word(group.stream()),
+        TokenTree::Ident(word) => {
+            let (_, operator) =
+                [("and", "&&"), ("or", "||"), ("not", "!")].into_iter().find(|(name, _)| word == name)?;
+            Some(Error::new(word.span(), format!("expressions have Rust's syntax; write `{operator}` for `{word}`")))
+        }
+        _ => None,
+    })
+}
+
+/// Where in `text`, which was given to [`lex`], an error is.
+pub fn offset(text: &str, error: &Error) -> usize {
+    let range = error.span().byte_range();
+    match text.get(range.clone()) {
+        _ if range.is_empty() && error.to_string().starts_with("unexpected end") => text.len(),
+        // Inside a macro the compiler does the lexing, and its spans say nothing about the text.
+        Some(found) if range.is_empty() || error.span().source_text().as_deref() == Some(found) => range.start,
+        _ => 0,
+    }
 }
 
 /// The tokens, without the invisible brackets that `macro_rules!` puts round its arguments.

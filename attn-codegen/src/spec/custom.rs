@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use attn_spec::ir::Expr;
-use attn_spec::{Custom, Param};
+use attn_spec::{Custom, MaskMode, Param};
 
 use super::check::Checker;
 use super::value::{Data, Value};
 use crate::diagnostic::{Fault, Place};
-use crate::expr::{Role, check_param, compile, lex, parse_kind, unused};
+use crate::expr::{Role, check_param, compile, lex, offset, parse_kind, unused};
 
 /// The wrapper's own fields, but for those that no parameter anywhere can be named after.
 const INPUTS: [&str; 7] = ["q", "k", "v", "q_offsets", "kv_offsets", "kv_lens", "sinks"];
@@ -63,9 +63,14 @@ fn expression(role: Role, value: &Value, params: &[Param]) -> Result<Expr, Fault
         Data::Code(tokens) => {
             compile(role, tokens.clone(), params).map_err(|error| Place::Token(error.span()).fault(error))
         }
-        Data::Text(text, start) => lex(text).and_then(|tokens| compile(role, tokens, params)).map_err(|error| {
-            start.map_or(value.place, |start| Place::Byte(start + error.span().byte_range().start)).fault(error)
-        }),
+        Data::Text(text, _) if role == Role::Mask && params.is_empty() && text.parse::<MaskMode>().is_ok() => {
+            Err(value
+                .place
+                .fault(format!("this field is an expression; for a mask tensor write `mask_mode = {text:?}`")))
+        }
+        Data::Text(text, start) => lex(text)
+            .and_then(|tokens| compile(role, tokens, params))
+            .map_err(|error| start.map_or(value.place, |start| Place::Byte(start + offset(text, &error))).fault(error)),
         _ => Err(value.expected("an expression in quotes")),
     }
 }
