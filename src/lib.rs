@@ -1,11 +1,38 @@
-//! Attention kernels, generated from short specs.
+//! Attention kernels for NVIDIA GPUs and CPUs, generated from short specs.
+//!
+//! A call has two steps. [`Kernels::plan`] validates it, selects its kernels and sizes its workspace, once for a set
+//! of shapes. [`Plan::run`] enqueues the work, without allocating or waiting for a GPU.
+//!
+//! ```
+//! use attnsmith::{Cpu, Inputs, Kernels, Options, Outputs, View, ViewMut, Workspace};
+//!
+//! let (cpu, shape) = (Cpu::new(), [1, 1, 2, 64]); // [batch, heads, len, dim]
+//! let (zeros, values, mut out) = ([0f32; 128], [[1f32; 64], [3.0; 64]].concat(), [0f32; 128]);
+//! let inputs = Inputs::new(View::new(&zeros, &shape)?, View::new(&zeros, &shape)?, View::new(&values, &shape)?);
+//!
+//! let plan = Kernels::builtin().plan(&cpu, &Options::new().causal(true), &inputs)?;
+//! let mut workspace = Workspace::new(&cpu, plan.workspace_bytes())?;
+//! plan.run(&cpu, &inputs, Outputs::new(ViewMut::new(&mut out, &shape)?), &mut workspace)?;
+//! assert_eq!([out[0], out[64]], [1.0, 2.0]);
+//! # Ok::<(), attnsmith::Error>(())
+//! ```
+//!
+//! [`specs`] has a typed wrapper for each shipped spec. [`attention!`] and [`include_spec!`] generate the kernels
+//! and the wrapper of your own score or mask.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `hdim64`, `hdim128` (default), `hdim96`, `hdim192`, `hdim256`, `hdim512`, `hdim1024` | The shipped specs' kernels for that head dim. A CPU serves any dim without them, more slowly |
+//! | `cuda` | NVIDIA GPUs. Building needs no toolkit |
+//! | `jit` | The generator at run time, for CUDA calls that are outside the key table |
 
 // Generated code names this crate as its users do.
 extern crate self as attnsmith;
 
 mod kernels;
 
-pub use attn_macros::{attention, include_spec};
 pub use attn_runtime::Packing;
 pub use attn_runtime::table::KernelSet;
 pub use attn_runtime::{
@@ -15,6 +42,57 @@ pub use attn_runtime::{
 pub use attn_spec::{Align, DType, Implementation, Layout, UnknownName};
 pub use half::{bf16, f16};
 pub use kernels::Kernels;
+
+/// Generates a module with the kernels and the typed wrapper of the spec that is written in it.
+///
+/// ```
+/// use attnsmith::{Cpu, View};
+///
+/// attnsmith::attention! {
+///     name: dilated,
+///     dtype: f32,
+///     head_dim: 1,
+///     causal: true,
+///     params: { step: i32 },
+///     mask: (q_pos - kv_pos) % step == 0,
+/// }
+///
+/// # fn main() -> attnsmith::Result<()> {
+/// let (zeros, v) = (View::new(&[0.0; 4], &[1, 1, 4, 1])?, View::new(&[1.0, 2.0, 5.0, 8.0], &[1, 1, 4, 1])?);
+/// let inputs = dilated::Inputs { q: zeros, k: zeros, v, step: 2 };
+/// let out = dilated::forward(&Cpu::new(), &dilated::options(), &inputs)?;
+/// assert_eq!(out.to_vec()?, [1.0, 2.0, 3.0, 5.0]);
+/// # Ok(())
+/// # }
+/// ```
+///
+/// | Field | Value |
+/// | --- | --- |
+/// | `name` | The module's name |
+/// | `dtype` | `f32`, `f16` or `bf16`, or a list |
+/// | `head_dim`, `v_dim` | 1 to 1024. `head_dim` may be a list, and `v_dim` equals it unless given |
+/// | `layout` | `BNSD` (default), `BSND` or `TND` |
+/// | `gqa` | `true` (default), `false`, or the number of query heads to a key head |
+/// | `causal`, `alibi`, `sinks`, `kv_lens` | `false` (default), `true`, or `[false, true]` for the caller's choice |
+/// | `window_left`, `window_right`, `softcap` | The same, with the value given in the options; or a fixed number |
+/// | `mask_mode` | `none` (default), `key_padding`, `boolean`, `additive`, `key_padding + boolean`, ..., or a list |
+/// | `true_hides` | `true` if true in a boolean mask hides a key |
+/// | `params` | Your own scalars and tensors, as in `{ width: i32, bias: [[f32]] }` |
+/// | `score`, `mask` | Expressions over those and `score`, `batch`, `head`, `q_idx`, `q_pos`, `kv_pos`, `q_len`, `kv_len` |
+///
+/// The module has the items that those in [`specs`] have, and `KERNELS` for [`Kernels::with`].
+pub use attn_macros::attention;
+/// As [`attention!`], for a spec in a TOML file. The path starts at the package's root.
+///
+/// ```
+/// attnsmith::include_spec!("specs/mistral.toml");
+///
+/// # fn main() {
+/// let options = mistral::options().window_left(4095);
+/// let kernels = attnsmith::Kernels::builtin().with(mistral::KERNELS);
+/// # }
+/// ```
+pub use attn_macros::include_spec;
 
 /// Typed wrappers of the shipped specs. Their kernels are those of [`Kernels::builtin`].
 pub mod specs {

@@ -1,4 +1,6 @@
 //! The attnsmith generator: specs in, kernel sources and typed wrappers out.
+//!
+//! [`Build`] is its API for build scripts. Use the same version of this crate as of `attnsmith`.
 
 mod build;
 mod builtin;
