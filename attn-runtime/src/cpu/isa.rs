@@ -14,6 +14,7 @@ pub enum Isa {
 }
 
 impl Isa {
+    /// From the least to the best.
     pub const ALL: [Self; 4] = [Self::Portable, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
 
     /// The best that this machine has.
@@ -21,6 +22,7 @@ impl Isa {
         Self::ALL.into_iter().take_while(|isa| isa.has_own_features()).last().unwrap_or(Self::Portable)
     }
 
+    /// As in kernel names.
     pub const fn name(self) -> &'static str {
         match self {
             Self::Portable => "portable",
@@ -46,3 +48,71 @@ impl Isa {
         self == Self::Portable
     }
 }
+
+/// Compiles a function once for each vector type, which its body knows as `V`. The result takes the [`Isa`] to run
+/// as a first argument, and the machine must have that.
+macro_rules! per_isa {
+    (
+        $(#[$attribute:meta])*
+        $vis:vis unsafe fn $name:ident<V $(, $type:ident: $bound:path)?>($($arg:ident: $of:ty),* $(,)?) $(-> $result:ty)?
+        $body:block
+    ) => {
+        $(#[$attribute])*
+        $vis unsafe fn $name<$($type: $bound)?>(isa: $crate::cpu::Isa, $($arg: $of),*) $(-> $result)? {
+            use $crate::cpu::{Isa, simd};
+
+            #[inline(always)]
+            #[allow(clippy::extra_unused_type_parameters, reason = "some bodies leave vectors to the compiler")]
+            unsafe fn body<V: simd::Vector, $($type: $bound)?>($($arg: $of),*) $(-> $result)? $body
+
+            #[cfg(target_arch = "x86_64")]
+            #[target_feature(enable = "avx2,fma,f16c")]
+            unsafe fn avx2<$($type: $bound)?>($($arg: $of),*) $(-> $result)? {
+                // SAFETY: the conditions are those of the outer function.
+                unsafe { body::<simd::Avx2, $($type)?>($($arg),*) }
+            }
+
+            #[cfg(target_arch = "x86_64")]
+            #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+            unsafe fn avx512<$($type: $bound)?>($($arg: $of),*) $(-> $result)? {
+                // SAFETY: the conditions are those of the outer function.
+                unsafe { body::<simd::Avx512, $($type)?>($($arg),*) }
+            }
+
+            // SAFETY: the machine has `isa`, and the other conditions are this function's own.
+            unsafe {
+                match isa {
+                    #[cfg(target_arch = "x86_64")]
+                    Isa::Avx2 => avx2::<$($type)?>($($arg),*),
+                    #[cfg(target_arch = "x86_64")]
+                    Isa::Avx512 | Isa::Avx512Bf16 => avx512::<$($type)?>($($arg),*),
+                    #[cfg(not(target_arch = "x86_64"))]
+                    Isa::Avx2 | Isa::Avx512 | Isa::Avx512Bf16 => unreachable!("only x86-64 has {isa:?}"),
+                    Isa::Portable => body::<simd::Portable, $($type)?>($($arg),*),
+                }
+            }
+        }
+    };
+}
+
+/// Evaluates an expression in which `$T` is the Rust type of a float [`DType`](attn_spec::DType).
+macro_rules! with_float {
+    ($dtype:expr, $T:ident => $value:expr) => {
+        match $dtype {
+            attn_spec::DType::F16 => {
+                type $T = half::f16;
+                $value
+            }
+            attn_spec::DType::Bf16 => {
+                type $T = half::bf16;
+                $value
+            }
+            _ => {
+                type $T = f32;
+                $value
+            }
+        }
+    };
+}
+
+pub(super) use {per_isa, with_float};

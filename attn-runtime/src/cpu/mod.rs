@@ -1,11 +1,38 @@
-//! The CPU back end.
+//! The CPU back end. The runtime schedules, packs and keeps the softmax; generated code multiplies and scores.
 
+mod block_map;
+mod epilogue;
+mod evaluator;
+mod forward;
 mod isa;
 mod job;
+mod kernel;
+pub mod loops;
+pub mod math;
+mod modify;
+mod pack;
+#[cfg(target_arch = "x86_64")]
+mod pairs;
+mod product;
 mod reference;
+mod schedule;
+mod scratch;
+pub mod simd;
+mod softmax;
+pub mod stage;
+mod state;
+mod team;
+mod visibility;
 
-use self::isa::Isa;
+use attn_spec::Implementation;
+
+pub use self::isa::Isa;
 use self::job::Job;
+use self::kernel::Kernel;
+pub use self::loops::Loops;
+use self::scratch::ALIGNMENT;
+pub use self::stage::ScoreStage;
+use self::team::{RunWorkers, Team};
 use crate::call::Call;
 use crate::device::{Backend, Owner, OwnerMut, Selection, Uses};
 use crate::error::fail;
@@ -13,30 +40,33 @@ use crate::plan::Problem;
 use crate::table::Table;
 use crate::{Device, Result};
 
-/// The matrix loops for each instruction set.
-#[derive(Debug)]
-pub struct Loops;
-
-/// A variant's score and mask for each instruction set.
-#[derive(Debug)]
-pub struct ScoreStage;
-
 /// This machine's processor.
+///
+/// Work runs on the current rayon pool, with at most as many threads as the pool that it was planned in has.
 #[derive(Clone, Debug)]
 pub struct Cpu {
     isa: Isa,
+    team: Team,
 }
 
 impl Cpu {
     /// The processor, with the best instruction set that it has.
     pub fn new() -> Self {
-        Self { isa: Isa::best() }
+        Self { isa: Isa::best(), team: Team::Rayon }
     }
 
     /// The processor limited to each instruction set that it has, from the portable one to the best.
     #[doc(hidden)]
     pub fn paths() -> Vec<Self> {
-        Isa::ALL.into_iter().filter(|&isa| isa <= Isa::best()).map(|isa| Self { isa }).collect()
+        Isa::ALL.into_iter().filter(|&isa| isa <= Isa::best()).map(|isa| Self { isa, team: Team::Rayon }).collect()
+    }
+
+    /// Uses another library's threads, and never rayon's. `run(count, worker)` must call `worker` once for each index
+    /// below `count`, which is at most `threads`, and wait for them all.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_team(self, threads: usize, run: RunWorkers) -> Self {
+        Self { team: Team::Foreign(threads, run), ..self }
     }
 }
 
@@ -56,34 +86,42 @@ impl Device for Cpu {
     }
 }
 
-/// One cache line.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C, align(64))]
-pub struct Line([u8; 64]);
+/// Bytes, with enough to spare that an aligned start can be found among them.
+///
+/// Asking the allocator for the alignment would make it write the zeros. This way pages are not touched until used.
+pub struct Memory(Vec<u8>);
+
+impl Memory {
+    fn padding(&self) -> usize {
+        self.0.as_ptr().addr().wrapping_neg() % ALIGNMENT
+    }
+}
 
 impl Backend for Cpu {
-    type Storage = Vec<Line>;
-    type Kernels = ();
+    type Storage = Memory;
+    /// None for the reference.
+    type Kernels = Option<Kernel>;
 
-    fn allocate(&self, bytes: usize) -> Result<Vec<Line>> {
-        match bytemuck::allocation::try_zeroed_vec(bytes.div_ceil(size_of::<Line>())) {
-            Ok(lines) => Ok(lines),
+    fn allocate(&self, bytes: usize) -> Result<Memory> {
+        match bytemuck::allocation::try_zeroed_vec(bytes.saturating_add(ALIGNMENT)) {
+            Ok(bytes) => Ok(Memory(bytes)),
             Err(()) => fail!(Device, "out of memory: can't allocate {bytes} bytes"),
         }
     }
 
-    fn upload(&self, bytes: &[u8]) -> Result<Vec<Line>> {
-        let mut lines = self.allocate(bytes.len())?;
-        bytemuck::cast_slice_mut(&mut lines)[..bytes.len()].copy_from_slice(bytes);
-        Ok(lines)
+    fn upload(&self, bytes: &[u8]) -> Result<Memory> {
+        let mut memory = self.allocate(bytes.len())?;
+        let start = memory.padding();
+        memory.0[start..][..bytes.len()].copy_from_slice(bytes);
+        Ok(memory)
     }
 
-    fn share(storage: &Vec<Line>) -> (usize, Owner<'_>) {
-        (storage.as_ptr().expose_provenance(), Owner::UNTRACKED)
+    fn share(storage: &Memory) -> (usize, Owner<'_>) {
+        (storage.0.as_ptr().expose_provenance() + storage.padding(), Owner::UNTRACKED)
     }
 
-    fn lend(storage: &mut Vec<Line>) -> (usize, OwnerMut<'_>) {
-        (storage.as_mut_ptr().expose_provenance(), OwnerMut::UNTRACKED)
+    fn lend(storage: &mut Memory) -> (usize, OwnerMut<'_>) {
+        (storage.0.as_mut_ptr().expose_provenance() + storage.padding(), OwnerMut::UNTRACKED)
     }
 
     unsafe fn download(&self, from: usize, _: Owner<'_>, to: &mut [u8]) -> Result<()> {
@@ -100,15 +138,34 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn select(&self, _: &Table, _: &Problem) -> Result<Selection<()>> {
-        Ok(Selection { kernels: (), name: "fwd_cpu_reference".to_owned(), fallback: None, workspace_bytes: 0 })
+    fn select(&self, table: &Table, problem: &Problem) -> Result<Selection<Option<Kernel>>> {
+        let isa = match problem.implementation {
+            Implementation::Reference => {
+                let name = "fwd_cpu_reference".to_owned();
+                return Ok(Selection { kernels: None, name, fallback: None, workspace_bytes: 0 });
+            }
+            Implementation::Portable => Isa::Portable,
+            Implementation::Tuned if self.isa == Isa::Portable => {
+                fail!(
+                    Unsupported,
+                    "implementation `tuned` needs a CPU with AVX2; use `auto`, `portable` or `reference`"
+                )
+            }
+            _ => self.isa,
+        };
+        Ok(Kernel::select(isa, self.team.threads(), table, problem))
     }
 
-    unsafe fn launch(&self, _: &(), problem: &Problem, call: &Call, _: Uses<'_>) -> Result<()> {
+    unsafe fn launch(&self, kernel: &Option<Kernel>, problem: &Problem, call: &Call, _: Uses<'_>) -> Result<()> {
         // SAFETY: these are this function's own conditions.
         let job = unsafe { Job::new(problem, call)? };
         job.clear_unused_rows();
-        reference::run(&job);
+        match kernel {
+            _ if problem.shape.batch == 0 => {}
+            // SAFETY: as above, and a `Cpu` only ever has an instruction set of this machine.
+            Some(kernel) => unsafe { forward::run(kernel, &job, self.team) },
+            None => reference::run(&job, self.team),
+        }
         Ok(())
     }
 }

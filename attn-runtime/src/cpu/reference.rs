@@ -1,27 +1,29 @@
 //! `Implementation::Reference`: the definition of attention as plain loops in f32.
 
-use std::ptr::with_exposed_provenance;
-
-use attn_spec::ir::{Environment, Type, Value, Var};
-use attn_spec::limits::{MAX_HEAD_DIM, MAX_NODES, MAX_RANK};
-use attn_spec::{Arg, DType};
-use rayon::prelude::*;
+use attn_spec::DType;
+use attn_spec::ir::Value;
+use attn_spec::limits::{MAX_HEAD_DIM, MAX_NODES};
 
 use super::job::{Job, read, row_address, write};
+use super::stage::{ScoreRow, Site};
+use super::team::{Queue, Team};
 use crate::indices::Sequence;
 
 /// A custom expression together with the built-in features, which take far fewer nodes.
 const MOST_NODES: usize = 2 * MAX_NODES;
 
-pub fn run(job: &Job<'_>) {
+pub fn run(job: &Job<'_>, team: Team) {
     let shape = &job.problem.shape;
-    (0..shape.batch).into_par_iter().for_each(|batch| {
-        let sequence = job.sequence(batch);
-        (0..shape.q_heads * sequence.q_len).into_par_iter().for_each(|row| {
-            let query = Query { job, sequence, batch, head: row / sequence.q_len, q_idx: row % sequence.q_len };
-            // SAFETY: the query is in its sequence, and this is the only visit to it.
-            unsafe { query.attend() };
-        });
+    let heads = Queue::new(shape.batch * shape.q_heads);
+    team.run(shape.batch * shape.q_heads, &|| {
+        while let Some(index) = heads.take() {
+            let (batch, head) = (index / shape.q_heads, index % shape.q_heads);
+            let sequence = job.sequence(batch);
+            for q_idx in 0..sequence.q_len {
+                // SAFETY: the query is in its sequence, and this is the only visit to it.
+                unsafe { Query { job, sequence, batch, head, q_idx }.attend() };
+            }
+        }
     });
 }
 
@@ -79,57 +81,12 @@ impl Query<'_> {
     /// The final score, which is `-inf` for a hidden key.
     fn score(&self, key: usize, dot: impl FnOnce() -> f32, scratch: &mut [Value]) -> f32 {
         let problem = self.job.problem;
-        let mut element = Element { query: self, key, score: 0.0 };
+        let row = ScoreRow::new(self.job, self.batch, &self.sequence, [self.head, self.q_idx, key]);
+        let mut element = Site { row, score: 0.0, queries: 1, keys: 1 };
         if problem.program.mask.as_ref().is_some_and(|mask| !mask.evaluate(&element, scratch).is_true()) {
             return f32::NEG_INFINITY;
         }
         element.score = problem.scale * dot();
         problem.program.score.as_ref().map_or(element.score, |score| score.evaluate(&element, scratch).float())
-    }
-}
-
-/// One element of the score matrix.
-struct Element<'a> {
-    query: &'a Query<'a>,
-    key: usize,
-    score: f32,
-}
-
-impl Environment for Element<'_> {
-    fn var(&self, var: Var) -> Value {
-        let Query { job, sequence, batch, head, q_idx } = *self.query;
-        let (q_len, kv_len) = (sequence.q_len as i32, sequence.kv_len as i32);
-        Value::Int(match var {
-            Var::Score => return Value::Float(self.score),
-            Var::Batch => batch as i32,
-            Var::Head => head as i32,
-            Var::QIdx | Var::LastQIdx => q_idx as i32,
-            Var::QPos | Var::LastQPos => job.problem.align.first(q_len, kv_len) + q_idx as i32,
-            Var::KvPos | Var::LastKvPos => self.key as i32,
-            Var::QLen => q_len,
-            Var::KvLen => kv_len,
-        })
-    }
-
-    fn scalar(&self, slot: usize, ty: Type) -> Value {
-        let bits = self.query.job.call.args[slot].bits as u32;
-        match ty {
-            Type::Bool => Value::Bool(bits != 0),
-            Type::Float => Value::Float(f32::from_bits(bits)),
-            Type::Int | Type::Wide => Value::Int(bits.cast_signed()),
-        }
-    }
-
-    fn load(&self, slot: usize, dtype: DType, index: [i32; MAX_RANK]) -> Value {
-        let arg: &Arg = &self.query.job.call.args[slot];
-        let (address, at) = (arg.bits as usize, arg.offset(&index));
-        // SAFETY: the slot is bound to a tensor of this type, which isn't empty if there is a score; `offset` clamps.
-        unsafe {
-            match dtype {
-                DType::Bool => Value::Bool(*with_exposed_provenance::<u8>(address).add(at) != 0),
-                DType::I32 => Value::Int(*with_exposed_provenance::<i32>(address).add(at)),
-                _ => Value::Float(read(dtype, address, at)),
-            }
-        }
     }
 }

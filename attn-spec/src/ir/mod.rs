@@ -4,6 +4,7 @@
 //! assignment a node. Every operation is total, which lets back ends evaluate both arms of a selection: integers
 //! wrap, `x / 0` is 0, `x % 0` is `x`, float-to-integer casts saturate, and tensor indices are clamped.
 
+mod access;
 mod builder;
 mod eval;
 mod interval;

@@ -1,0 +1,140 @@
+//! The register blocks of each instruction set.
+
+use serde::Serialize;
+
+/// An instruction set, as far as the matrix loops care.
+pub struct Target {
+    /// The runtime's `Isa` of this name.
+    pub isa: &'static str,
+    /// The only architecture that has it.
+    pub arch: Option<&'static str>,
+    features: Option<&'static str>,
+    vector_type: &'static str,
+    lanes: usize,
+    registers: usize,
+    /// Whether it multiplies pairs of `bf16`s. Decoding is bound by memory, so it has no use for that.
+    in_pairs: bool,
+}
+
+const AVX512: Target = Target {
+    isa: "Avx512",
+    arch: Some("x86_64"),
+    features: Some("avx512f,avx512bw,avx512dq,avx512vl"),
+    vector_type: "Avx512",
+    lanes: 16,
+    registers: 32,
+    in_pairs: false,
+};
+
+pub const TARGETS: [Target; 4] = [
+    Target { isa: "Portable", arch: None, features: None, vector_type: "Portable", lanes: 4, registers: 16, ..AVX512 },
+    Target { isa: "Avx2", features: Some("avx2,fma,f16c"), vector_type: "Avx2", lanes: 8, registers: 16, ..AVX512 },
+    AVX512,
+    Target {
+        isa: "Avx512Bf16",
+        features: Some("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16"),
+        in_pairs: true,
+        ..AVX512
+    },
+];
+
+/// The runtime's `PANEL_VECTORS` and `DIRECT_ROWS`. Generated code doesn't compile if they differ.
+const PANEL_VECTORS: usize = 2;
+const DIRECT_ROWS: usize = 4;
+/// How far ahead the direct loops prefetch: about a memory latency's worth of work.
+const KEYS_AHEAD: usize = 16;
+const CACHE_LINE_BYTES: usize = 64;
+
+/// What `family.rs.j2` prints.
+#[derive(Serialize)]
+pub struct Family {
+    isa: &'static str,
+    vector_type: &'static str,
+    target_feature: String,
+    lanes: usize,
+    dims: Vec<Dim>,
+    packed: Packed,
+    direct: Option<Direct>,
+}
+
+/// A QK loop's head dim, as Rust.
+#[derive(Serialize)]
+struct Dim {
+    name: String,
+    served: String,
+    depth: String,
+}
+
+#[derive(Serialize)]
+struct Packed {
+    rows: usize,
+    vectors: usize,
+    multiply: &'static str,
+}
+
+#[derive(Serialize)]
+struct Direct {
+    types: [&'static str; 3],
+    blocks: Vec<DirectBlock>,
+    keys_ahead: usize,
+    line_bytes: usize,
+}
+
+#[derive(Serialize)]
+struct DirectBlock {
+    rows: usize,
+    /// The keys that the QK loop takes at once.
+    keys: usize,
+    /// Its accumulators as (row, key), in the groups that are summed together.
+    fours: Vec<Vec<(usize, usize)>>,
+    /// The vectors of channels that the PV loop takes at once, and then for what is left.
+    widths: Vec<usize>,
+}
+
+impl Target {
+    pub fn family(&self, head_dims: &[usize]) -> Family {
+        // The portable loops serve few machines, so they are not worth compiling again for each dim.
+        let specialised = head_dims.iter().filter(|dim| self.features.is_some() && dim.is_multiple_of(self.lanes));
+        let any = Dim { name: "any".to_owned(), served: "None".to_owned(), depth: "args.depth".to_owned() };
+        Family {
+            isa: self.isa,
+            vector_type: self.vector_type,
+            target_feature: self
+                .features
+                .map(|list| format!("#[target_feature(enable = {list:?})]"))
+                .unwrap_or_default(),
+            lanes: self.lanes,
+            dims: specialised.map(|&dim| self.dim(dim)).chain([any]).collect(),
+            packed: Packed {
+                rows: self.accumulators() / PANEL_VECTORS,
+                vectors: PANEL_VECTORS,
+                multiply: if self.in_pairs { "dot_pairs" } else { "mul_add" },
+            },
+            direct: (!self.in_pairs).then(|| Direct {
+                types: ["f32", "f16", "bf16"],
+                blocks: (1..=DIRECT_ROWS).map(|rows| self.direct_block(rows)).collect(),
+                keys_ahead: KEYS_AHEAD,
+                line_bytes: CACHE_LINE_BYTES,
+            }),
+        }
+    }
+
+    /// The other registers hold operands.
+    fn accumulators(&self) -> usize {
+        self.registers * 3 / 4
+    }
+
+    fn dim(&self, dim: usize) -> Dim {
+        let words = if self.in_pairs { dim / 2 } else { dim };
+        Dim { name: format!("d{dim}"), served: format!("Some({dim})"), depth: words.to_string() }
+    }
+
+    fn direct_block(&self, rows: usize) -> DirectBlock {
+        let across = 1 << (self.accumulators() / rows).ilog2();
+        let keys = across.min(4);
+        let sums: Vec<_> = (0..rows).flat_map(|row| (0..keys).map(move |key| (row, key))).collect();
+        // Wider than the shortest common head dim, and only the loop for what is left would run.
+        let widths = vec![across.min(64 / self.lanes), 1];
+        DirectBlock { rows, keys, fours: sums.chunks(4).map(<[_]>::to_vec).collect(), widths }
+    }
+}

@@ -1,0 +1,132 @@
+//! What the generated matrix loops are given, and the table that holds them.
+//!
+//! A *row* is one query of one head. A *word* is an `f32`, or two `bf16`s for the loops that multiply pairs.
+
+use attn_spec::DType;
+
+use super::Isa;
+use super::simd::MAX_LANES;
+
+/// The keys that are scored between two updates of the softmax.
+pub const TILE_KEYS: usize = 128;
+/// A tile is trimmed in steps of this many keys. Every panel's width divides it.
+pub const KEY_STEP: usize = 32;
+/// The width of a panel of packed keys or values.
+pub const PANEL_VECTORS: usize = 2;
+/// The rows whose scores are kept at once. Every strip's height divides it.
+pub const BAND_ROWS: usize = 24;
+/// The most rows that a direct loop takes.
+pub const DIRECT_ROWS: usize = 4;
+/// From one row of scores or weights to the next.
+pub const SCORE_STRIDE: usize = row_stride(TILE_KEYS);
+
+/// From one scratch row of `words` to the next. The spare cache line keeps a strip's rows in different cache sets.
+pub const fn row_stride(words: usize) -> usize {
+    words.next_multiple_of(KEY_STEP) + MAX_LANES
+}
+
+/// From one panel of packed keys to the next, for each key in a panel.
+pub const fn panel_depth(words: usize) -> usize {
+    words.next_multiple_of(MAX_LANES)
+}
+
+/// `scores = scale * queries * keys^T`.
+#[derive(Debug)]
+pub struct Scores {
+    /// Rows of `depth` words, `row_stride(depth)` apart.
+    pub queries: *const f32,
+    /// Packed loops round it up to whole strips.
+    pub rows: usize,
+    /// The words in a query or a key.
+    pub depth: usize,
+    /// For direct loops, rows of elements. For packed ones, `[panel][panel_depth(depth)][key in the panel]` words.
+    pub keys: *const (),
+    /// For direct loops, the elements from one key to the next.
+    pub key_stride: usize,
+    /// At least 1. The scores after it, up to a multiple of [`KEY_STEP`], may be overwritten.
+    pub key_count: usize,
+    /// The factor on each dot product.
+    pub scale: f32,
+    /// Rows that are [`SCORE_STRIDE`] apart.
+    pub scores: *mut f32,
+}
+
+/// `totals = rescale * totals + weights * values`.
+#[derive(Debug)]
+pub struct Mix {
+    /// Rows of `depth` words, [`SCORE_STRIDE`] apart.
+    pub weights: *const f32,
+    /// Packed loops round it up to whole strips.
+    pub rows: usize,
+    /// Keys, or pairs of keys.
+    pub depth: usize,
+    /// For direct loops, rows of elements. For packed ones, `[panel][TILE_KEYS][channel in the panel]` words.
+    pub values: *const (),
+    /// For direct loops, the elements from one key's values to the next's.
+    pub value_stride: usize,
+    /// Packed loops round it up to whole panels.
+    pub channels: usize,
+    /// One factor a row.
+    pub rescale: *const f32,
+    /// Rows that are `row_stride(channels)` apart.
+    pub totals: *mut f32,
+}
+
+/// Loops for many rows, over a tile of K and V that has been copied into panels.
+#[derive(Debug)]
+pub struct Packed {
+    /// What they need. With [`Isa::Avx512Bf16`] they multiply pairs.
+    pub isa: Isa,
+    /// The only `qk_dim` that they serve, if they are specialised.
+    pub qk_dim: Option<usize>,
+    /// The keys or channels in a panel.
+    pub panel: usize,
+    /// The QK loop.
+    pub scores: unsafe fn(&Scores),
+    /// The PV loop.
+    pub mix: unsafe fn(&Mix),
+}
+
+/// Loops for a few rows, which read K and V where they are. Head dims must be whole vectors.
+#[derive(Debug)]
+pub struct Direct {
+    /// What they need.
+    pub isa: Isa,
+    /// Of K and V.
+    pub dtype: DType,
+    /// The only `qk_dim` that they serve, if they are specialised.
+    pub qk_dim: Option<usize>,
+    /// The elements in a vector.
+    pub lanes: usize,
+    /// The QK loop for one row, for two, and so on.
+    pub scores: [unsafe fn(&Scores); DIRECT_ROWS],
+    /// The PV loops, likewise.
+    pub mix: [unsafe fn(&Mix); DIRECT_ROWS],
+}
+
+/// The loops of one instruction set. In each list, specialised loops come before those for any dim.
+#[derive(Debug)]
+pub struct Family {
+    /// For prefill.
+    pub packed: &'static [Packed],
+    /// For decoding.
+    pub direct: &'static [Direct],
+}
+
+/// The matrix loops of every instruction set that the target can have.
+#[derive(Debug)]
+pub struct Loops(pub &'static [Family]);
+
+impl Loops {
+    pub(super) fn packed(&self, isa: Isa, qk_dim: usize) -> &'static Packed {
+        let mut all = self.0.iter().flat_map(|family| family.packed);
+        let found = all.find(|loops| loops.isa == isa && loops.qk_dim.is_none_or(|dim| dim == qk_dim));
+        found.expect("each instruction set has packed loops for any dim")
+    }
+
+    pub(super) fn direct(&self, isa: Isa, dtype: DType, qk_dim: usize) -> &'static Direct {
+        let mut all = self.0.iter().flat_map(|family| family.direct).filter(|loops| loops.dtype == dtype);
+        let found = all.find(|loops| loops.isa == isa && loops.qk_dim.is_none_or(|dim| dim == qk_dim));
+        found.expect("each vector type has direct loops for any type and dim")
+    }
+}

@@ -1,0 +1,79 @@
+//! The vector vocabulary that generated loops and the runtime's own routines are written in.
+//!
+//! Every operation is forced inline, and compiles to its instruction only inside a function that enables the
+//! instruction set. A closure is not such a function, so vector code uses loops.
+
+#![allow(unsafe_op_in_unsafe_fn, reason = "each body is one operation, under the conditions that `Vector` states")]
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+pub use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub use {avx2::Avx2, avx512::Avx512};
+
+use crate::Element;
+
+/// The lanes of the widest vector. Scratch rows are padded to a multiple of it.
+pub const MAX_LANES: usize = 16;
+
+/// A register of `f32`s.
+///
+/// # Safety
+/// Every method needs the implementer's instruction set. A pointer must be valid for `LANES` elements, and need not
+/// be aligned.
+#[allow(clippy::missing_safety_doc, reason = "the methods share the conditions above")]
+pub trait Vector: Copy {
+    /// The elements in one register.
+    const LANES: usize;
+
+    /// `value` in every lane.
+    unsafe fn splat(value: f32) -> Self;
+    /// Reads `f32`s, or widens `f16`s or `bf16`s.
+    unsafe fn load<T: Element>(from: *const T) -> Self;
+    /// Writes every lane.
+    unsafe fn store(self, to: *mut f32);
+    /// `self + other`.
+    unsafe fn add(self, other: Self) -> Self;
+    /// `self - other`.
+    unsafe fn sub(self, other: Self) -> Self;
+    /// `self * other`.
+    unsafe fn mul(self, other: Self) -> Self;
+    /// `self * factor + term`, fused where the hardware has that.
+    unsafe fn mul_add(self, factor: Self, term: Self) -> Self;
+    /// The larger, or `other` where either is NaN.
+    unsafe fn max(self, other: Self) -> Self;
+    /// `self`, with 0 where `value < limit`.
+    unsafe fn zero_below(self, value: Self, limit: Self) -> Self;
+    /// The low nine bits of each lane, moved to the sign and the exponent.
+    unsafe fn shift_to_exponent(self) -> Self;
+    /// The largest lane. None may be NaN.
+    unsafe fn largest(self) -> f32;
+    /// The sum of the lanes.
+    unsafe fn sum(self) -> f32;
+    /// The sum of each vector's lanes.
+    unsafe fn sums(vectors: [Self; 4]) -> [f32; 4];
+    /// Transposes the first `LANES` rows.
+    unsafe fn transpose(rows: &mut [Self; MAX_LANES]);
+
+    /// Asks for the cache line at `address`, which may be any address at all.
+    #[inline(always)]
+    unsafe fn prefetch<T>(_address: *const T) {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+
+    /// As [`load`](Self::load) for the first `count` lanes, if there are as many, and 0 in the others.
+    #[inline(always)]
+    unsafe fn load_first<T: Element>(from: *const T, count: usize) -> Self {
+        if count >= Self::LANES {
+            return Self::load(from);
+        }
+        let mut padded = [0u32; MAX_LANES];
+        from.cast::<u8>().copy_to_nonoverlapping(padded.as_mut_ptr().cast(), count * size_of::<T>());
+        Self::load(padded.as_ptr().cast::<T>())
+    }
+}
