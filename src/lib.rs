@@ -99,6 +99,10 @@ pub mod specs {
     include!(concat!(env!("OUT_DIR"), "/specs.rs"));
 }
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/custom-variants.md")]
+struct CustomVariantsPage;
+
 /// For generated code and attnsmith's own tools. It changes without notice.
 #[doc(hidden)]
 pub mod __private {
