@@ -10,7 +10,7 @@ use toml::de::{DeTable, DeValue};
 use super::Spec;
 use super::check::check;
 use super::value::{Data, Field, Value};
-use crate::diagnostic::{Diagnostics, Place};
+use crate::diagnostic::{Diagnostics, Place, line_and_column};
 
 const MAX_FILE_BYTES: usize = 64 * 1024;
 
@@ -41,10 +41,21 @@ impl Spec {
         }
         let table = DeTable::parse(text).map_err(|error| {
             let offset = error.span().map_or(0, |span| span.start);
-            refusal(file, text, offset, format!("invalid TOML: {}", error.message()))
+            refusal(file, text, offset, format!("invalid TOML: {}{}", error.message(), lookalike(text, offset)))
         })?;
         check(&fields(table.get_ref(), text), Place::Byte(0)).map_err(|faults| Diagnostics::new(file, text, faults))
     }
+}
+
+/// A hint if the line at `offset` has a space or a quote that only looks like TOML's, as text from a web page can.
+fn lookalike(text: &str, offset: usize) -> String {
+    let line = text.split('\n').nth(line_and_column(text, offset).0 - 1).unwrap_or_default();
+    let before_comment = line.chars().take_while(|&next| next != '#');
+    let found =
+        before_comment.filter(|next| !next.is_ascii()).find(|&next| next.is_whitespace() || "“”‘’".contains(next));
+    found.map_or_else(String::new, |found| {
+        format!("; type a plain space or quote for this line's U+{:04X}", found as u32)
+    })
 }
 
 fn refusal(file: &str, text: &str, offset: usize, message: impl ToString) -> Diagnostics {

@@ -65,6 +65,8 @@ fn a_mistake_has_its_line_its_column_and_a_fix() {
         ("causal = true\ncausal = false", "6:1", "invalid TOML: duplicate key"),
         ("layout = BSND", "5:10", "invalid TOML: string values must be quoted"),
         ("layout = \"BSHD\"", "5:10", "did you mean `BSND`?"),
+        ("v_dim\u{a0}= 32", "5:6", "type a plain space or quote for this line's U+00A0"),
+        ("layout = “BSND”", "5:10", "this line's U+201C"),
         ("v_dim = 1025", "5:9", "an integer from 1 to 1024"),
         ("window_left = -1", "5:15", "an integer from 0 to"),
         ("softcap = nan", "5:11", "a positive, finite number"),
