@@ -1,0 +1,84 @@
+//! What a generated CUDA kernel and its launcher agree on.
+
+mod params;
+
+pub use params::{CStruct, Params, STRUCTS, Strided};
+
+/// The symbols of a module. Every module has `MAIN`.
+pub mod entry {
+    use std::ffi::CStr;
+
+    /// Attention itself.
+    pub const MAIN: &CStr = c"attend";
+    /// Numbers the tiles of a ragged batch, and clears the rows that belong to no sequence.
+    pub const PREPARE: &CStr = c"prepare_ragged";
+    /// Builds the block map. The tiled families have it, if intervals can't decide the mask.
+    pub const MAP: &CStr = c"map_blocks";
+    /// Writes the weights. Only the simple family has it.
+    pub const PROBS: &CStr = c"write_probs";
+}
+
+/// Threads of a block of [`entry::PREPARE`].
+pub const PREPARE_THREADS: u32 = 256;
+/// Threads of a block of [`entry::MAP`].
+pub const MAP_THREADS: u32 = 256;
+/// Channels in a 128-byte panel of shared memory, which is also the width of a TMA box.
+pub const PANEL: u32 = 64;
+
+/// A way to write the kernel, fastest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Family {
+    /// TMA and `wgmma`, for compute capability 9.0 alone.
+    Hopper,
+    /// `cp.async` and `mma.sync`, for 8.0 and later.
+    Ampere,
+    /// One warp a query in f32, for any type, head dim and alignment.
+    Simple,
+}
+
+/// What the host must know to launch a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Launch {
+    /// How it is written.
+    pub family: Family,
+    /// Queries of a tile.
+    pub rows: u32,
+    /// Keys of a block.
+    pub keys: u32,
+    /// Into how many parts V's channels are cut. Each is a piece of work of its own.
+    pub slices: u32,
+    /// Of a thread block.
+    pub threads: u32,
+    /// Dynamic shared memory of a thread block.
+    pub shared_bytes: u32,
+}
+
+/// A kernel that was generated at build time.
+#[derive(Debug)]
+pub struct Embedded {
+    /// For people and for file names.
+    pub name: &'static str,
+    /// How to launch it.
+    pub launch: Launch,
+    /// Its source, in pieces that kernels share.
+    pub source: &'static [&'static str],
+    /// Machine code by architecture, as in `90a`.
+    pub cubins: &'static [(&'static str, &'static [u8])],
+}
+
+/// Whether machine code for `arch`, as in `80` or `90a`, runs on a card of this compute capability.
+pub fn runs_on(arch: &str, major: u32, minor: u32) -> bool {
+    let Ok(number) = arch.trim_end_matches('a').parse::<u32>() else { return false };
+    number / 10 == major && if arch.ends_with('a') { number % 10 == minor } else { number % 10 <= minor }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::runs_on;
+
+    #[test]
+    fn machine_code_runs_on_later_minor_versions_only() {
+        assert!(runs_on("80", 8, 6) && runs_on("90a", 9, 0) && runs_on("120", 12, 1));
+        assert!(!runs_on("86", 8, 0) && !runs_on("80", 9, 0) && !runs_on("120a", 12, 1));
+    }
+}
