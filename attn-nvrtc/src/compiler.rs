@@ -8,7 +8,7 @@ use crate::Error;
 use crate::library::{self, Api, Output, Program};
 
 /// Beside the architecture. They are part of a cache key.
-pub const OPTIONS: [&str; 2] = ["--std=c++17", "--ptxas-options=-v"];
+pub const OPTIONS: [&str; 3] = ["--std=c++17", "-default-device", "--ptxas-options=-v"];
 
 /// NVRTC. Several threads may compile at once.
 pub struct Compiler {

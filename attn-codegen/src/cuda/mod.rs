@@ -1,44 +1,56 @@
 //! CUDA kernels.
 
-use std::path::Path;
+mod embed;
+mod expr;
+mod source;
+mod tiling;
 
 use attn_spec::Key;
-use proc_macro2::TokenStream;
-use quote::quote;
+use attn_spec::cuda::{Family, Launch, SHARED_SM86};
+pub use embed::{Embedding, Precompile, embed};
+pub use tiling::{Pipeline, Tiling};
 
 /// A generated kernel.
 #[derive(Clone, Debug)]
 pub struct Kernel {
-    /// Its symbol, which also suits as a file name.
+    /// For people and for file names.
     pub name: String,
     /// Self-contained CUDA C++.
     pub source: String,
+    /// How to launch it.
+    pub launch: Launch,
+    /// The architectures that CI compiles it for.
+    pub archs: &'static [&'static str],
+    /// Whether it must not spill registers.
+    pub tuned: bool,
+    /// The length of each fragment in `source`.
+    pieces: Vec<usize>,
 }
 
-/// Every kernel that some GPU might run for `key`.
-pub fn kernels(_key: &Key) -> Vec<Kernel> {
-    Vec::new()
+impl Kernel {
+    /// The kernel for `key` with this tiling.
+    pub fn new(key: &Key, tiling: &Tiling) -> Self {
+        let launch = tiling.launch();
+        let (family, archs): (_, &[_]) = match launch.family {
+            Family::Hopper => ("sm90", &["90a"]),
+            Family::Ampere if launch.shared_bytes > SHARED_SM86 => ("sm80", &["80"]),
+            Family::Ampere => ("sm80", &["80", "86", "89", "120"]),
+            Family::Simple => ("simple", &["80"]),
+        };
+        let tile = (launch.family != Family::Simple).then(|| format!("_{}x{}", launch.rows, launch.keys));
+        let name = format!("fwd_{family}_{}{}", key.words().join("_"), tile.unwrap_or_default());
+        let pieces = source::pieces(&name, key, &key.variant.program(), tiling);
+        let (source, pieces) = (pieces.concat(), pieces.iter().map(String::len).collect());
+        Self { name, source, launch, archs, tuned: launch.family == Family::Hopper, pieces }
+    }
 }
 
-/// Compiling at build time.
-#[derive(Clone, Copy, Debug)]
-pub struct Precompile<'a> {
-    /// As in `ATTN_CUDA_ARCHS`: `80,90a`.
-    pub archs: &'a str,
-    /// Where the cubins go.
-    pub out_dir: &'a Path,
+/// Every tiling that some GPU might use for `key`, fastest first.
+pub fn tilings(key: &Key) -> Vec<Tiling> {
+    Tiling::all(key, &key.variant.program())
 }
 
-/// Rust code that holds the kernels of some keys.
-#[derive(Debug)]
-pub struct Embedding {
-    /// Items that must be in scope where `rows` are used.
-    pub items: TokenStream,
-    /// For each key, a constant expression of type `&'static [cuda::Embedded]`.
-    pub rows: Vec<TokenStream>,
-}
-
-/// Generates, and with `precompile` also compiles, the kernels of `keys`.
-pub fn embed(keys: &[Key], _precompile: Option<Precompile<'_>>) -> Result<Embedding, String> {
-    Ok(Embedding { items: quote!(), rows: keys.iter().map(|_| quote!(&[])).collect() })
+/// Every kernel that some GPU might run for `key`, fastest first.
+pub fn kernels(key: &Key) -> Vec<Kernel> {
+    tilings(key).iter().map(|tiling| Kernel::new(key, tiling)).collect()
 }

@@ -66,6 +66,22 @@ pub struct Embedded {
     pub cubins: &'static [(&'static str, &'static [u8])],
 }
 
+/// Shared memory that one thread block can have on an H100.
+pub const SHARED_SM90: u32 = 232_448;
+/// On an A100.
+pub const SHARED_SM80: u32 = 166_912;
+/// On compute capability 8.6, 8.9 and 12.0.
+pub const SHARED_SM86: u32 = 101_376;
+
+/// Shared memory that one thread block can have on the cards of an architecture, as in `90a`.
+pub fn shared_bytes_of(arch: &str) -> u32 {
+    match arch {
+        "80" | "87" => SHARED_SM80,
+        "90a" | "100" | "103" | "110" => SHARED_SM90,
+        _ => SHARED_SM86,
+    }
+}
+
 /// Whether machine code for `arch`, as in `80` or `90a`, runs on a card of this compute capability.
 pub fn runs_on(arch: &str, major: u32, minor: u32) -> bool {
     let Ok(number) = arch.trim_end_matches('a').parse::<u32>() else { return false };

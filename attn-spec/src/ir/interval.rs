@@ -17,6 +17,8 @@ pub struct TileRule {
     pub always: Expr,
     /// The conjuncts that intervals can't bound, such as loads by position. A block map has to evaluate them.
     pub mapped: Option<Expr>,
+    /// The other conjuncts, which an element must still pass in a tile where `always` is false.
+    pub ruled: Expr,
 }
 
 impl TileRule {
@@ -34,6 +36,8 @@ impl TileRule {
         Self {
             possibly: all(decided.iter().map(|rule| rule.high).collect()).unwrap_or_else(yes),
             always: all(decided.iter().map(|rule| rule.low).collect()).unwrap_or_else(yes),
+            ruled: all(rules.iter().filter(|&&id| bounds[id].is_some()).map(|&id| copies[id]).collect())
+                .unwrap_or_else(yes),
             mapped: all(rules.iter().filter(|&&id| bounds[id].is_none()).map(|&id| copies[id]).collect()),
         }
     }

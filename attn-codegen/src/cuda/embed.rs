@@ -1,0 +1,157 @@
+//! Kernels as Rust constants, with their machine code if architectures are named.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Mutex;
+
+use attn_nvrtc::Compiler;
+use attn_spec::Key;
+use attn_spec::cuda::{Family, Launch, shared_bytes_of};
+use proc_macro2::{Literal, TokenStream};
+use quote::{format_ident, quote};
+
+use super::{Kernel, kernels};
+
+/// Compiling at build time.
+#[derive(Clone, Copy, Debug)]
+pub struct Precompile<'a> {
+    /// As in `ATTN_CUDA_ARCHS`: `80,90a`.
+    pub archs: &'a str,
+    /// Where the cubins go. It must be the crate's `OUT_DIR`.
+    pub out_dir: &'a Path,
+}
+
+/// Rust code that holds the kernels of some keys.
+#[derive(Debug)]
+pub struct Embedding {
+    /// Items that must be in scope where `rows` are used.
+    pub items: TokenStream,
+    /// For each key, a constant expression of type `&'static [cuda::Embedded]`.
+    pub rows: Vec<TokenStream>,
+}
+
+/// Generates, and with `precompile` also compiles, the kernels of `keys`.
+pub fn embed(keys: &[Key], precompile: Option<Precompile<'_>>) -> Result<Embedding, String> {
+    let rows: Vec<Vec<Kernel>> = keys.iter().map(kernels).collect();
+    let archs = precompile.map_or(Ok(Vec::new()), |precompile| parse_archs(precompile.archs))?;
+    let wanted = |row: &[Kernel]| archs.iter().flat_map(|arch| used_on(row, arch).map(move |at| (at, arch))).collect();
+    let wanted: Vec<Vec<(usize, &String)>> = rows.iter().map(|row| wanted(row)).collect();
+    if let Some(precompile) = precompile {
+        let jobs = rows.iter().zip(&wanted).flat_map(|(row, jobs)| jobs.iter().map(|&(at, arch)| (&row[at], &**arch)));
+        compile_all(jobs.collect(), precompile.out_dir).map_err(|error| format!("ATTN_CUDA_ARCHS is set, but {error}"))?;
+    }
+    let mut pieces = Pieces::default();
+    let mut embed_row = |(row, wanted): (&Vec<Kernel>, &Vec<(usize, &String)>)| {
+        let kernels = row.iter().enumerate().map(|(at, kernel)| {
+            embedded(kernel, wanted.iter().filter(|job| job.0 == at).map(|job| &**job.1), &mut pieces)
+        });
+        quote!(&[#(#kernels),*])
+    };
+    let rows = rows.iter().zip(&wanted).map(&mut embed_row).collect();
+    Ok(Embedding { items: pieces.items, rows })
+}
+
+/// Fragments that several kernels print alike are stored once.
+#[derive(Default)]
+struct Pieces {
+    names: HashMap<String, proc_macro2::Ident>,
+    items: TokenStream,
+}
+
+impl Pieces {
+    fn name(&mut self, text: &str) -> proc_macro2::Ident {
+        let next = self.names.len();
+        let declare = || {
+            let name = format_ident!("CUDA_PIECE_{next}");
+            self.items.extend(quote!(const #name: &str = #text;));
+            name
+        };
+        self.names.entry(text.to_owned()).or_insert_with(declare).clone()
+    }
+}
+
+fn embedded<'a>(kernel: &Kernel, archs: impl Iterator<Item = &'a str>, pieces: &mut Pieces) -> TokenStream {
+    let (name, mut rest) = (&kernel.name, kernel.source.as_str());
+    let source = kernel.pieces.iter().map(|&len| {
+        let piece;
+        (piece, rest) = rest.split_at(len);
+        pieces.name(piece)
+    });
+    let cubins = archs.map(|arch| {
+        let file = format!("/{}", cubin_file(kernel, arch));
+        quote!((#arch, ::core::include_bytes!(::core::concat!(::core::env!("OUT_DIR"), #file))))
+    });
+    let Launch { family, rows, keys, slices, threads, shared_bytes } = kernel.launch;
+    let [rows, keys, slices, threads, shared_bytes] = [rows, keys, slices, threads, shared_bytes].map(Literal::u32_unsuffixed);
+    let (cuda, family) = (quote!(::attnsmith::__private::spec::cuda), format_ident!("{}", format!("{family:?}")));
+    quote!(#cuda::Embedded {
+        name: #name,
+        launch: #cuda::Launch {
+            family: #cuda::Family::#family,
+            rows: #rows,
+            keys: #keys,
+            slices: #slices,
+            threads: #threads,
+            shared_bytes: #shared_bytes,
+        },
+        source: &[#(#source),*],
+        cubins: &[#(#cubins),*],
+    })
+}
+
+/// `90` means `90a`, since that runs on the same cards and the fast kernels need it.
+fn parse_archs(list: &str) -> Result<Vec<String>, String> {
+    let parse = |word: &str| match word.trim_start_matches("sm_").trim_end_matches('a').replace('.', "").parse() {
+        Ok(90) => Ok("90a".to_owned()),
+        Ok(number @ 80u32..1000) => Ok(number.to_string()),
+        _ => Err(format!("ATTN_CUDA_ARCHS has `{word}`, but it must list architectures from 80 on, as in `80,90a`")),
+    };
+    let mut archs: Vec<String> = list.split([',', ';', ' ']).filter(|w| !w.is_empty()).map(parse).collect::<Result<_, _>>()?;
+    archs.sort();
+    archs.dedup();
+    Ok(archs)
+}
+
+/// The first kernel of each family that fits a card of this architecture.
+fn used_on<'a>(row: &'a [Kernel], arch: &'a str) -> impl Iterator<Item = usize> + 'a {
+    let families = [Family::Hopper, Family::Ampere, Family::Simple].into_iter();
+    families.filter(move |&family| family != Family::Hopper || arch == "90a").filter_map(move |family| {
+        row.iter().position(|kernel| kernel.launch.family == family && kernel.launch.shared_bytes <= shared_bytes_of(arch))
+    })
+}
+
+fn cubin_file(kernel: &Kernel, arch: &str) -> String {
+    format!("{}.sm_{arch}.cubin", kernel.name)
+}
+
+fn compile_all(jobs: Vec<(&Kernel, &str)>, out_dir: &Path) -> Result<(), String> {
+    if jobs.is_empty() {
+        return Ok(());
+    }
+    let (compiler, jobs) = (Compiler::load().map_err(|error| error.to_string())?, Mutex::new(jobs));
+    let next = || jobs.lock().ok()?.pop();
+    let work = || {
+        std::iter::from_fn(next).try_for_each(|(kernel, arch)| {
+            let compiled = compiler.compile(&kernel.name, &kernel.source, arch).map_err(|error| error.to_string())?;
+            let path = out_dir.join(cubin_file(kernel, arch));
+            std::fs::write(&path, compiled.cubin).map_err(|error| format!("{} can't be written: {error}", path.display()))
+        })
+    };
+    let threads = std::env::var("NUM_JOBS").ok().and_then(|jobs| jobs.parse().ok()).unwrap_or(1usize).max(1);
+    std::thread::scope(|scope| {
+        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
+        workers.into_iter().try_for_each(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_archs;
+
+    #[test]
+    fn architectures_are_read_as_people_write_them() {
+        assert_eq!(parse_archs("90a, sm_80;8.6 90").unwrap(), ["80", "86", "90a"]);
+        assert!(parse_archs("75").unwrap_err().contains("`75`"));
+        assert!(parse_archs("hopper").unwrap_err().contains("`80,90a`"));
+    }
+}

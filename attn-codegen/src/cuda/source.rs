@@ -1,0 +1,164 @@
+//! Which fragments make up a kernel, and what they are told.
+
+use attn_spec::cuda::{self, Family, entry};
+use attn_spec::ir::TileRule;
+use attn_spec::limits::MAX_RANK;
+use attn_spec::{Arg, Key, Program};
+use serde::Serialize;
+
+use super::expr::{self, Function, Staged};
+use super::tiling::{Pipeline, Tiling};
+use crate::render::render;
+
+const COMMON: &[&str] =
+    &["config", "types", "ptx/scalar", "operations", "expressions", "sequence", "ragged", "work", "normalise"];
+const TILED: &[&str] = &["ptx/fragment", "blocks", "score", "softmax", "epilogue"];
+const HOPPER: &[&str] = &["ptx/sm90", "ptx/wgmma", "hopper/shared", "hopper/producer", "hopper/consumer", "hopper/main"];
+const AMPERE: &[&str] = &["ptx/sm80", "ampere"];
+
+/// The kernel's source, one piece a fragment.
+pub fn pieces(name: &str, key: &Key, program: &Program, tiling: &Tiling) -> Vec<String> {
+    let context = Context::new(name, key, program, tiling);
+    let map: &[&str] = if context.has_map { &["block_map"] } else { &[] };
+    let fragments = match tiling.launch().family {
+        Family::Hopper => [COMMON, TILED, map, HOPPER].concat(),
+        Family::Ampere => [COMMON, TILED, map, AMPERE].concat(),
+        Family::Simple => [COMMON, &["simple"]].concat(),
+    };
+    fragments.iter().map(|fragment| render(&format!("cuda/{fragment}.j2"), &context) + "\n").collect()
+}
+
+#[derive(Default, Serialize)]
+struct Context {
+    name: String,
+    key: String,
+    dtype: String,
+    constants: Vec<(&'static str, u32)>,
+    structs: Vec<Struct>,
+    arg_rank: usize,
+    arg_bytes: usize,
+    entry: Entries,
+    functions: Vec<Function>,
+    has_score: bool,
+    has_mask: bool,
+    has_map: bool,
+    has_sinks: bool,
+    staged: Option<Staged>,
+    products: Vec<Product>,
+    registers: Option<Registers>,
+    q_in_registers: bool,
+    prefetch_q: bool,
+    take_turns: bool,
+}
+
+#[derive(Serialize)]
+struct Struct {
+    name: &'static str,
+    fields: &'static [(&'static str, &'static str)],
+    bytes: usize,
+}
+
+#[derive(Serialize)]
+struct Entries {
+    main: &'static str,
+    prepare: &'static str,
+    map: &'static str,
+    probs: &'static str,
+}
+
+impl Default for Entries {
+    fn default() -> Self {
+        let symbols = [entry::MAIN, entry::PREPARE, entry::MAP, entry::PROBS];
+        let [main, prepare, map, probs] = symbols.map(|symbol| symbol.to_str().expect("the symbols are ASCII"));
+        Self { main, prepare, map, probs }
+    }
+}
+
+/// One shape of `wgmma`.
+#[derive(Serialize)]
+struct Product {
+    name: &'static str,
+    columns: u32,
+    from_registers: bool,
+    transposed: bool,
+}
+
+/// How a multiprocessor's 512 registers for each lane of a warpgroup are divided.
+#[derive(Serialize)]
+struct Registers {
+    producer: u32,
+    consumer: u32,
+}
+
+impl Context {
+    fn new(name: &str, key: &Key, program: &Program, tiling: &Tiling) -> Self {
+        let launch = tiling.launch();
+        let mut context = Self {
+            name: name.to_owned(),
+            key: key.to_string(),
+            dtype: key.dtype.to_string(),
+            constants: vec![
+                ("QK_DIM", tiling.qk_dim),
+                ("V_DIM", tiling.v_dim),
+                ("SLICES", tiling.slices),
+                ("ROWS", tiling.rows),
+                ("KEYS", tiling.keys),
+                ("THREADS", launch.threads),
+                ("SHARED_BYTES", launch.shared_bytes),
+                ("SLOTS", program.slots.len().max(1) as u32),
+                ("PANEL", cuda::PANEL),
+                ("PREPARE_THREADS", cuda::PREPARE_THREADS),
+                ("MAP_THREADS", cuda::MAP_THREADS),
+            ],
+            structs: cuda::STRUCTS.iter().map(|s| Struct { name: s.name, fields: s.fields, bytes: s.bytes }).collect(),
+            arg_rank: MAX_RANK,
+            arg_bytes: size_of::<Arg>(),
+            has_score: program.score.is_some(),
+            has_mask: program.mask.is_some(),
+            has_sinks: program.sinks,
+            ..Self::default()
+        };
+        context.add_expressions(program, launch.family != Family::Simple);
+        context.add_pipeline(tiling);
+        context
+    }
+
+    fn add_expressions(&mut self, program: &Program, tiled: bool) {
+        if let Some(score) = &program.score {
+            self.staged = Staged::find(score).filter(|_| tiled);
+            self.functions.extend(self.staged.as_ref().map(|staged| staged.row(score)));
+            self.functions.push(expr::score(score, self.staged.as_ref()));
+        }
+        let Some(mask) = &program.mask else { return };
+        if !tiled {
+            return self.functions.push(expr::predicate("visible", mask));
+        }
+        let rule = TileRule::new(mask);
+        let rules = [("possibly_visible", &rule.possibly), ("always_visible", &rule.always), ("ruled_visible", &rule.ruled)];
+        self.functions.extend(rules.map(|(name, rule)| expr::predicate(name, rule)));
+        self.functions.extend(rule.mapped.as_ref().map(|mapped| expr::predicate("mapped_visible", mapped)));
+        self.has_map = rule.mapped.is_some();
+    }
+
+    fn add_pipeline(&mut self, tiling: &Tiling) {
+        match tiling.pipeline {
+            Pipeline::Hopper { stages: [q, k, v], q_in_registers, take_turns } => {
+                let consumers = tiling.rows / 64;
+                self.constants.extend([("CONSUMERS", consumers), ("Q_STAGES", q), ("K_STAGES", k), ("V_STAGES", v)]);
+                self.products = vec![
+                    Product { name: "multiply_keys", columns: tiling.keys, from_registers: q_in_registers, transposed: false },
+                    Product { name: "multiply_values", columns: tiling.v_dim, from_registers: true, transposed: true },
+                ];
+                self.registers = match consumers {
+                    2 => Some(Registers { producer: 40, consumer: 232 }),
+                    3 => Some(Registers { producer: 32, consumer: 160 }),
+                    _ => None,
+                };
+                (self.q_in_registers, self.take_turns) = (q_in_registers, take_turns);
+                self.prefetch_q = q == 1 && !q_in_registers;
+            }
+            Pipeline::Ampere { bands } => self.constants.push(("BANDS", bands)),
+            Pipeline::Simple => {}
+        }
+    }
+}

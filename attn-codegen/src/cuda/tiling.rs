@@ -1,0 +1,145 @@
+//! Tile sizes and pipelines: pure functions of the head dims and of what the variant costs.
+
+use attn_spec::cuda::{Family, Launch, PANEL, SHARED_SM80, SHARED_SM86, SHARED_SM90};
+use attn_spec::ir::Node;
+use attn_spec::{DType, Key, Program};
+
+/// Barriers and the scheduler's history, rounded up to the tiles' alignment.
+const HOPPER_BOOKKEEPING: u32 = 2048;
+/// The totals of more channels than this leave too few registers for the scores.
+const WIDEST_SLICE: u32 = 256;
+
+/// How one kernel is cut.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tiling {
+    /// Channels of Q and K that it multiplies.
+    pub qk_dim: u32,
+    /// Channels of one slice of V.
+    pub v_dim: u32,
+    /// Slices of V.
+    pub slices: u32,
+    /// Queries of a tile.
+    pub rows: u32,
+    /// Keys of a block.
+    pub keys: u32,
+    /// What is particular to the family.
+    pub pipeline: Pipeline,
+}
+
+/// What is particular to a family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pipeline {
+    /// One consumer warpgroup for every 64 rows.
+    Hopper {
+        /// Buffers for Q, K and V.
+        stages: [u32; 3],
+        /// Whether Q moves to registers, which halves what a product with K reads from shared memory.
+        q_in_registers: bool,
+        /// Whether the consumers use the tensor cores in a fixed order.
+        take_turns: bool,
+    },
+    /// One warp for every `16 * bands` rows.
+    Ampere {
+        /// Bands of a warp, which share each matrix of K and V that it loads.
+        bands: u32,
+    },
+    /// One warp a row.
+    Simple,
+}
+
+impl Tiling {
+    /// Every tiling that some GPU might use for `key`, fastest first.
+    pub fn all(key: &Key, program: &Program) -> Vec<Self> {
+        let (qk_dim, v_dim) = (key.qk_dim as u32, key.v_dim as u32);
+        let simple = Self { qk_dim, v_dim, slices: 1, rows: 4, keys: 32, pipeline: Pipeline::Simple };
+        if key.dtype == DType::F32 {
+            return vec![simple];
+        }
+        let slices = v_dim.div_ceil(WIDEST_SLICE);
+        let (qk_dim, v_dim) = (qk_dim.next_multiple_of(16), v_dim.div_ceil(slices).next_multiple_of(16));
+        let (dims, cost) = (Self { qk_dim, v_dim, slices, ..simple }, Cost::of(program));
+        let mut all = vec![dims.hopper(cost), dims.ampere(cost, SHARED_SM80), dims.ampere(cost, SHARED_SM86), simple];
+        all.dedup();
+        all
+    }
+
+    /// Measured on an H100. The consumers' registers bound the keys, and then shared memory does.
+    fn hopper(self, cost: Cost) -> Self {
+        let most_keys = match (self.v_dim, cost) {
+            (..=128, Cost::Plain) if self.v_dim > 64 => 176,
+            (..=128, Cost::Plain | Cost::Masked) => 128,
+            (..=64, Cost::Heavy) => 128,
+            (..=128, Cost::Heavy) => 96,
+            (..=192, Cost::Plain | Cost::Masked) => 112,
+            (..=192, Cost::Heavy) => 64,
+            (_, Cost::Plain | Cost::Masked) => 80,
+            (_, Cost::Heavy) => 32,
+        };
+        let most_rows = if self.v_dim <= 64 && cost != Cost::Heavy { 192 } else { 128 };
+        let sizes = [192, 128, 64].into_iter().filter(|&rows| rows <= most_rows);
+        let sizes = sizes.flat_map(|rows| (1..=most_keys / 16).rev().map(move |keys| (rows, 16 * keys)));
+        let mut candidates = sizes.flat_map(|(rows, keys)| {
+            [2, 1].map(|q_stages| {
+                let pipeline = Pipeline::Hopper { stages: [q_stages, 2, 2], q_in_registers: false, take_turns: rows > 64 };
+                Self { rows, keys, pipeline, ..self }
+            })
+        });
+        candidates.find(|tiling| tiling.shared_bytes() <= SHARED_SM90).expect("64 by 16 fits at the largest head dim")
+    }
+
+    fn ampere(self, cost: Cost, shared_bytes: u32) -> Self {
+        let sizes: &[(u32, u32, u32)] = match (self.v_dim, cost) {
+            (..=64, Cost::Plain | Cost::Masked) => &[(128, 64, 2)],
+            (..=128, Cost::Plain | Cost::Masked) => &[(128, 32, 2)],
+            (..=128, Cost::Heavy) => &[(64, 64, 1)],
+            (_, Cost::Plain | Cost::Masked) => &[(128, 64, 1), (64, 64, 1)],
+            (_, Cost::Heavy) => &[],
+        };
+        let narrow = [(64, 32, 1), (64, 16, 1), (32, 16, 1), (16, 16, 1)];
+        let tiling = |&(rows, keys, bands)| Self { rows, keys, pipeline: Pipeline::Ampere { bands }, ..self };
+        let mut candidates = sizes.iter().chain(&narrow).map(tiling);
+        candidates.find(|tiling| tiling.shared_bytes() <= shared_bytes).expect("16 by 16 fits at the largest head dim")
+    }
+
+    fn shared_bytes(&self) -> u32 {
+        let tiles = [(self.rows, self.qk_dim), (self.keys, self.qk_dim), (self.keys, self.v_dim)].into_iter();
+        match self.pipeline {
+            Pipeline::Hopper { stages, .. } => {
+                let bytes = tiles.zip(stages).map(|((rows, dim), count)| count * rows * dim.next_multiple_of(PANEL) * 2);
+                bytes.sum::<u32>() + HOPPER_BOOKKEEPING
+            }
+            Pipeline::Ampere { .. } => tiles.map(|(rows, dim)| rows * (dim * 2 + 16)).sum(),
+            Pipeline::Simple => 0,
+        }
+    }
+
+    /// What the host needs to know of it.
+    pub fn launch(&self) -> Launch {
+        let (family, warps) = match self.pipeline {
+            Pipeline::Hopper { .. } => (Family::Hopper, 4 + self.rows / 16),
+            Pipeline::Ampere { bands } => (Family::Ampere, self.rows / 16 / bands),
+            Pipeline::Simple => (Family::Simple, self.rows),
+        };
+        let Self { rows, keys, slices, .. } = *self;
+        Launch { family, rows, keys, slices, threads: 32 * warps, shared_bytes: self.shared_bytes() }
+    }
+}
+
+/// What a variant asks of a tiling.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Cost {
+    Plain,
+    /// Square tiles waste least along a diagonal.
+    Masked,
+    /// Its expressions need registers of their own.
+    Heavy,
+}
+
+impl Cost {
+    fn of(program: &Program) -> Self {
+        let Some(mask) = &program.mask else { return if program.score.is_some() { Self::Heavy } else { Self::Plain } };
+        let per_element = mask.nodes().iter().zip(mask.variation()).filter(|(_, varies)| varies.key);
+        let loads = per_element.clone().any(|(node, varies)| matches!(node, Node::Load(..)) && varies.query);
+        if program.score.is_some() || loads || per_element.count() > 12 { Self::Heavy } else { Self::Masked }
+    }
+}
