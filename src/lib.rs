@@ -39,6 +39,8 @@ pub use attn_runtime::{
     Argument, Cpu, Device, Element, Error, ErrorKind, Inputs, Options, Outputs, Plan, Result, Tensor, Untyped, View,
     ViewMut, Workspace, alibi_slopes,
 };
+#[cfg(feature = "cuda")]
+pub use attn_runtime::{Cuda, cudarc};
 pub use attn_spec::{Align, DType, Implementation, Layout, UnknownName};
 pub use half::{bf16, f16};
 pub use kernels::Kernels;

@@ -71,11 +71,15 @@ pub struct Selection<K> {
 #[derive(Clone, Copy)]
 pub enum Owner<'a> {
     Untracked(PhantomData<&'a ()>),
+    #[cfg(feature = "cuda")]
+    Cuda(&'a dyn crate::cuda::Buffer),
 }
 
 /// As [`Owner`], for a buffer that is written.
 pub enum OwnerMut<'a> {
     Untracked(PhantomData<&'a mut ()>),
+    #[cfg(feature = "cuda")]
+    Cuda(crate::cuda::Lent<'a>),
 }
 
 impl Owner<'_> {
@@ -88,6 +92,8 @@ impl OwnerMut<'_> {
     pub fn reborrow(&mut self) -> OwnerMut<'_> {
         match self {
             Self::Untracked(_) => OwnerMut::UNTRACKED,
+            #[cfg(feature = "cuda")]
+            Self::Cuda(buffer) => OwnerMut::Cuda(buffer.reborrow()),
         }
     }
 }

@@ -6,6 +6,8 @@ mod bind;
 mod call;
 mod copy;
 pub mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod device;
 mod element;
 mod error;
@@ -32,3 +34,5 @@ pub use packing::Packing;
 pub use plan::Plan;
 pub use tensor::{Tensor, Workspace};
 pub use view::{View, ViewMut};
+#[cfg(feature = "cuda")]
+pub use {cuda::Cuda, cudarc};

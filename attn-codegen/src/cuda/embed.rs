@@ -38,7 +38,8 @@ pub fn embed(keys: &[Key], precompile: Option<Precompile<'_>>) -> Result<Embeddi
     let wanted: Vec<Vec<(usize, &String)>> = rows.iter().map(|row| wanted(row)).collect();
     if let Some(precompile) = precompile {
         let jobs = rows.iter().zip(&wanted).flat_map(|(row, jobs)| jobs.iter().map(|&(at, arch)| (&row[at], &**arch)));
-        compile_all(jobs.collect(), precompile.out_dir).map_err(|error| format!("ATTN_CUDA_ARCHS is set, but {error}"))?;
+        compile_all(jobs.collect(), precompile.out_dir)
+            .map_err(|error| format!("ATTN_CUDA_ARCHS is set, but {error}"))?;
     }
     let mut pieces = Pieces::default();
     let mut embed_row = |(row, wanted): (&Vec<Kernel>, &Vec<(usize, &String)>)| {
@@ -82,7 +83,8 @@ fn embedded<'a>(kernel: &Kernel, archs: impl Iterator<Item = &'a str>, pieces: &
         quote!((#arch, ::core::include_bytes!(::core::concat!(::core::env!("OUT_DIR"), #file))))
     });
     let Launch { family, rows, keys, slices, threads, shared_bytes } = kernel.launch;
-    let [rows, keys, slices, threads, shared_bytes] = [rows, keys, slices, threads, shared_bytes].map(Literal::u32_unsuffixed);
+    let [rows, keys, slices, threads, shared_bytes] =
+        [rows, keys, slices, threads, shared_bytes].map(Literal::u32_unsuffixed);
     let (cuda, family) = (quote!(::attnsmith::__private::spec::cuda), format_ident!("{}", format!("{family:?}")));
     quote!(#cuda::Embedded {
         name: #name,
@@ -106,7 +108,8 @@ fn parse_archs(list: &str) -> Result<Vec<String>, String> {
         Ok(number @ 80u32..1000) => Ok(number.to_string()),
         _ => Err(format!("ATTN_CUDA_ARCHS has `{word}`, but it must list architectures from 80 on, as in `80,90a`")),
     };
-    let mut archs: Vec<String> = list.split([',', ';', ' ']).filter(|w| !w.is_empty()).map(parse).collect::<Result<_, _>>()?;
+    let mut archs: Vec<String> =
+        list.split([',', ';', ' ']).filter(|w| !w.is_empty()).map(parse).collect::<Result<_, _>>()?;
     archs.sort();
     archs.dedup();
     Ok(archs)
@@ -116,7 +119,8 @@ fn parse_archs(list: &str) -> Result<Vec<String>, String> {
 fn used_on<'a>(row: &'a [Kernel], arch: &'a str) -> impl Iterator<Item = usize> + 'a {
     let families = [Family::Hopper, Family::Ampere, Family::Simple].into_iter();
     families.filter(move |&family| family != Family::Hopper || arch == "90a").filter_map(move |family| {
-        row.iter().position(|kernel| kernel.launch.family == family && kernel.launch.shared_bytes <= shared_bytes_of(arch))
+        row.iter()
+            .position(|kernel| kernel.launch.family == family && kernel.launch.shared_bytes <= shared_bytes_of(arch))
     })
 }
 
@@ -134,13 +138,16 @@ fn compile_all(jobs: Vec<(&Kernel, &str)>, out_dir: &Path) -> Result<(), String>
         std::iter::from_fn(next).try_for_each(|(kernel, arch)| {
             let compiled = compiler.compile(&kernel.name, &kernel.source, arch).map_err(|error| error.to_string())?;
             let path = out_dir.join(cubin_file(kernel, arch));
-            std::fs::write(&path, compiled.cubin).map_err(|error| format!("{} can't be written: {error}", path.display()))
+            std::fs::write(&path, compiled.cubin)
+                .map_err(|error| format!("{} can't be written: {error}", path.display()))
         })
     };
     let threads = std::env::var("NUM_JOBS").ok().and_then(|jobs| jobs.parse().ok()).unwrap_or(1usize).max(1);
     std::thread::scope(|scope| {
         let workers: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
-        workers.into_iter().try_for_each(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        workers
+            .into_iter()
+            .try_for_each(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })
 }
 

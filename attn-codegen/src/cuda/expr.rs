@@ -1,7 +1,7 @@
 //! Prints the IR as device functions.
 
-use attn_spec::ir::{BinaryOp, Expr, Id, Node, Type, UnaryOp, Var};
 use attn_spec::DType;
+use attn_spec::ir::{BinaryOp, Expr, Id, Node, Type, UnaryOp, Var};
 use serde::Serialize;
 
 /// A function of `args` and the place `at`.
@@ -30,7 +30,8 @@ impl Staged {
         let variation = score.variation();
         score.nodes().iter().enumerate().find_map(|(node, load)| {
             let Node::Load(slot, dtype @ (DType::F16 | DType::Bf16), _) = *load else { return None };
-            let along_keys: Vec<(usize, Id)> = load.operands().enumerate().filter(|&(_, id)| variation[id].key).collect();
+            let along_keys: Vec<(usize, Id)> =
+                load.operands().enumerate().filter(|&(_, id)| variation[id].key).collect();
             let [(axis, index)] = along_keys[..] else { return None };
             (score.nodes()[index] == Node::Var(Var::KvPos)).then(|| Self { node, slot, axis, dtype: dtype.to_string() })
         })
@@ -39,7 +40,8 @@ impl Staged {
     /// The function that gives the address of the element for key 0.
     pub fn row(&self, score: &Expr) -> Function {
         let before_keys = score.variation().into_iter().take(self.node).enumerate().filter(|(_, varies)| !varies.key);
-        let mut lines: Vec<String> = before_keys.map(|(id, _)| format!("[[maybe_unused]] {}", line(score, id))).collect();
+        let mut lines: Vec<String> =
+            before_keys.map(|(id, _)| format!("[[maybe_unused]] {}", line(score, id))).collect();
         lines.push(format!("return {};", address(score.nodes()[self.node], "u16")));
         lines.insert(lines.len() - 1, format!("const i32 v{} = 0;", self.key_node(score)));
         Function { name: "staged_row", returns: "const u16*", extra: "", lines }

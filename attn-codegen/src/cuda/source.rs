@@ -13,7 +13,8 @@ use crate::render::render;
 const COMMON: &[&str] =
     &["config", "types", "ptx/scalar", "operations", "expressions", "sequence", "ragged", "work", "normalise"];
 const TILED: &[&str] = &["ptx/fragment", "blocks", "score", "softmax", "epilogue"];
-const HOPPER: &[&str] = &["ptx/sm90", "ptx/wgmma", "hopper/shared", "hopper/producer", "hopper/consumer", "hopper/main"];
+const HOPPER: &[&str] =
+    &["ptx/sm90", "ptx/wgmma", "hopper/shared", "hopper/producer", "hopper/consumer", "hopper/main"];
 const AMPERE: &[&str] = &["ptx/sm80", "ampere"];
 
 /// The kernel's source, one piece a fragment.
@@ -134,7 +135,8 @@ impl Context {
             return self.functions.push(expr::predicate("visible", mask));
         }
         let rule = TileRule::new(mask);
-        let rules = [("possibly_visible", &rule.possibly), ("always_visible", &rule.always), ("ruled_visible", &rule.ruled)];
+        let rules =
+            [("possibly_visible", &rule.possibly), ("always_visible", &rule.always), ("ruled_visible", &rule.ruled)];
         self.functions.extend(rules.map(|(name, rule)| expr::predicate(name, rule)));
         self.functions.extend(rule.mapped.as_ref().map(|mapped| expr::predicate("mapped_visible", mapped)));
         self.has_map = rule.mapped.is_some();
@@ -142,11 +144,17 @@ impl Context {
 
     fn add_pipeline(&mut self, tiling: &Tiling) {
         match tiling.pipeline {
-            Pipeline::Hopper { stages: [q, k, v], q_in_registers, take_turns } => {
+            Pipeline::Hopper { stages: [q, k, v], q_in_registers, take_turns, x } => {
+                self.constants.push(("X", x)); // EXPERIMENT
                 let consumers = tiling.rows / 64;
                 self.constants.extend([("CONSUMERS", consumers), ("Q_STAGES", q), ("K_STAGES", k), ("V_STAGES", v)]);
                 self.products = vec![
-                    Product { name: "multiply_keys", columns: tiling.keys, from_registers: q_in_registers, transposed: false },
+                    Product {
+                        name: "multiply_keys",
+                        columns: tiling.keys,
+                        from_registers: q_in_registers,
+                        transposed: false,
+                    },
                     Product { name: "multiply_values", columns: tiling.v_dim, from_registers: true, transposed: true },
                 ];
                 self.registers = match consumers {

@@ -37,6 +37,8 @@ pub enum Pipeline {
         q_in_registers: bool,
         /// Whether the consumers use the tensor cores in a fixed order.
         take_turns: bool,
+        /// EXPERIMENT
+        x: u32,
     },
     /// One warp for every `16 * bands` rows.
     Ampere {
@@ -55,12 +57,17 @@ impl Tiling {
         if key.dtype == DType::F32 {
             return vec![simple];
         }
-        let slices = v_dim.div_ceil(WIDEST_SLICE);
-        let (qk_dim, v_dim) = (qk_dim.next_multiple_of(16), v_dim.div_ceil(slices).next_multiple_of(16));
-        let (dims, cost) = (Self { qk_dim, v_dim, slices, ..simple }, Cost::of(program));
+        let (dims, cost) = (Self::of_dims(key.qk_dim, key.v_dim), Cost::of(program));
         let mut all = vec![dims.hopper(cost), dims.ampere(cost, SHARED_SM80), dims.ampere(cost, SHARED_SM86), simple];
         all.dedup();
         all
+    }
+
+    /// The channels of a tensor-core kernel for these head dims. The rest is for the caller to fill in.
+    pub fn of_dims(qk_dim: usize, v_dim: usize) -> Self {
+        let (qk_dim, slices) = (qk_dim.next_multiple_of(16) as u32, (v_dim as u32).div_ceil(WIDEST_SLICE));
+        let v_dim = (v_dim as u32).div_ceil(slices).next_multiple_of(16);
+        Self { qk_dim, v_dim, slices, rows: 0, keys: 0, pipeline: Pipeline::Simple }
     }
 
     /// Measured on an H100. The consumers' registers bound the keys, and then shared memory does.
@@ -80,7 +87,8 @@ impl Tiling {
         let sizes = sizes.flat_map(|rows| (1..=most_keys / 16).rev().map(move |keys| (rows, 16 * keys)));
         let mut candidates = sizes.flat_map(|(rows, keys)| {
             [2, 1].map(|q_stages| {
-                let pipeline = Pipeline::Hopper { stages: [q_stages, 2, 2], q_in_registers: false, take_turns: rows > 64 };
+                let pipeline =
+                    Pipeline::Hopper { stages: [q_stages, 2, 2], q_in_registers: false, take_turns: rows > 64, x: 0 };
                 Self { rows, keys, pipeline, ..self }
             })
         });
@@ -105,7 +113,8 @@ impl Tiling {
         let tiles = [(self.rows, self.qk_dim), (self.keys, self.qk_dim), (self.keys, self.v_dim)].into_iter();
         match self.pipeline {
             Pipeline::Hopper { stages, .. } => {
-                let bytes = tiles.zip(stages).map(|((rows, dim), count)| count * rows * dim.next_multiple_of(PANEL) * 2);
+                let bytes =
+                    tiles.zip(stages).map(|((rows, dim), count)| count * rows * dim.next_multiple_of(PANEL) * 2);
                 bytes.sum::<u32>() + HOPPER_BOOKKEEPING
             }
             Pipeline::Ampere { .. } => tiles.map(|(rows, dim)| rows * (dim * 2 + 16)).sum(),

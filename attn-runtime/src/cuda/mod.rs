@@ -1,0 +1,166 @@
+//! The CUDA back end.
+
+mod card;
+mod launch;
+mod memory;
+mod module;
+mod scratch;
+mod select;
+mod tensor_map;
+
+use std::fmt;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaStream, DriverError, result};
+pub use memory::{Buffer, Lent};
+
+use self::card::Card;
+use self::memory::Storage;
+use self::select::Kernels;
+use crate::call::Call;
+use crate::device::{Backend, Owner, OwnerMut, Selection, Uses};
+use crate::plan::Problem;
+use crate::table::Table;
+use crate::{Device, Error, ErrorKind, Result};
+
+/// A stream on an NVIDIA GPU of compute capability 8.0 or later.
+///
+/// A `Cuda` and its clones share the kernels that they have loaded, so make one and keep it.
+#[derive(Clone)]
+pub struct Cuda {
+    card: Arc<Card>,
+    stream: Arc<CudaStream>,
+    shared_bytes: u32,
+    #[cfg(feature = "jit")]
+    tiling: Option<attn_codegen::cuda::Tiling>,
+}
+
+impl Cuda {
+    /// The default stream of the GPU with this index.
+    pub fn new(ordinal: usize) -> Result<Self> {
+        Self::from_stream(card::open(ordinal)?.default_stream())
+    }
+
+    /// A stream that the program already has.
+    pub fn from_stream(stream: Arc<CudaStream>) -> Result<Self> {
+        let card = Arc::new(Card::new(stream.context().clone())?);
+        Ok(Self {
+            shared_bytes: card.shared_bytes,
+            card,
+            stream,
+            #[cfg(feature = "jit")]
+            tiling: None,
+        })
+    }
+
+    /// Where the work goes.
+    pub fn stream(&self) -> &Arc<CudaStream> {
+        &self.stream
+    }
+
+    /// The same GPU and kernels, on a `CUstream` that another library owns.
+    ///
+    /// # Safety
+    /// The stream must belong to this GPU's context, and outlive the result and its clones. The caller orders its
+    /// work with that of other streams.
+    pub unsafe fn with_raw_stream(&self, stream: usize) -> Self {
+        // SAFETY: these are this function's own conditions.
+        let stream = unsafe { self.card.context.wrap_borrowed_stream(std::ptr::with_exposed_provenance_mut(stream)) };
+        Self { stream, ..self.clone() }
+    }
+
+    /// The same device, choosing kernels as a card with less shared memory would.
+    #[doc(hidden)]
+    pub fn with_shared_memory(&self, bytes: usize) -> Self {
+        Self { shared_bytes: bytes.min(self.shared_bytes as usize) as u32, ..self.clone() }
+    }
+
+    /// The same device, with every kernel generated for this tiling. It is for tuning.
+    ///
+    /// # Safety
+    /// The tiling must suit every key that is planned with the result.
+    #[doc(hidden)]
+    #[cfg(feature = "jit")]
+    pub unsafe fn with_tiling(&self, tiling: attn_codegen::cuda::Tiling) -> Self {
+        Self { tiling: Some(tiling), ..self.clone() }
+    }
+}
+
+impl fmt::Debug for Cuda {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name())
+    }
+}
+
+impl Device for Cuda {
+    fn name(&self) -> String {
+        format!("cuda:{} ({})", self.card.context.ordinal(), self.card.name)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.stream.synchronize().during("waiting for the GPU")
+    }
+}
+
+impl Backend for Cuda {
+    type Storage = Storage;
+    type Kernels = Kernels;
+
+    fn allocate(&self, bytes: usize) -> Result<Storage> {
+        Storage::new(&self.stream, bytes, None)
+    }
+
+    fn upload(&self, bytes: &[u8]) -> Result<Storage> {
+        Storage::new(&self.stream, bytes.len(), Some(bytes))
+    }
+
+    fn share(storage: &Storage) -> (usize, Owner<'_>) {
+        (storage.address, Owner::Cuda(&storage.buffer))
+    }
+
+    fn lend(storage: &mut Storage) -> (usize, OwnerMut<'_>) {
+        (storage.address, OwnerMut::Cuda(Lent::new(&mut storage.buffer)))
+    }
+
+    unsafe fn download(&self, from: usize, owner: Owner<'_>, to: &mut [u8]) -> Result<()> {
+        if !to.is_empty() {
+            let mut uses = Uses::default();
+            uses.reads.push(owner);
+            // SAFETY: the caller vouches for the source, and `to` is borrowed until the copy has finished.
+            let mut copy = || unsafe { result::memcpy_dtoh_async(to, from as u64, self.stream.cu_stream()) };
+            self.enqueue(uses, || copy().during("copying to the host"))?;
+        }
+        self.synchronize()
+    }
+
+    unsafe fn copy(&self, copies: &[(usize, usize, usize)], uses: Uses<'_>) -> Result<()> {
+        let copy = |&(from, to, bytes): &(usize, usize, usize)| {
+            // SAFETY: these are this function's own conditions.
+            unsafe { result::memcpy_dtod_async(to as u64, from as u64, bytes, self.stream.cu_stream()) }
+        };
+        self.enqueue(uses, || copies.iter().filter(|copy| copy.2 > 0).try_for_each(copy).during("copying on the GPU"))
+    }
+
+    fn select(&self, table: &Table, problem: &Problem) -> Result<Selection<Kernels>> {
+        select::select(self, table, problem)
+    }
+
+    unsafe fn launch(&self, kernels: &Kernels, problem: &Problem, call: &Call, uses: Uses<'_>) -> Result<()> {
+        // SAFETY: these are this function's own conditions, and `enqueue` makes the context current.
+        self.enqueue(uses, || unsafe { launch::launch(self, kernels, problem, call) })
+    }
+}
+
+/// Turns the driver's errors into ours.
+trait During<T> {
+    fn during(self, what: &str) -> Result<T>;
+}
+
+impl<T> During<T> for std::result::Result<T, DriverError> {
+    fn during(self, what: &str) -> Result<T> {
+        self.map_err(|error| {
+            let cause = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
+            Error::new(ErrorKind::Device, format!("CUDA failed while {what}: {cause} ({:?})", error.0))
+        })
+    }
+}

@@ -1,0 +1,106 @@
+//! How much work a problem is, and what its workspace holds: a counter, a ragged batch's order, and the block map.
+
+use attn_spec::Arg;
+use attn_spec::cuda::{Family, Launch, Strided};
+use attn_spec::ir::{Expr, Node, Var};
+
+use crate::Result;
+use crate::call::Call;
+use crate::error::fail;
+use crate::shape::Shape;
+
+/// Where the order starts. The counter comes before it.
+pub const ORDER_OFFSET: usize = 64;
+
+/// The tiles of a problem.
+#[derive(Clone, Copy, Debug)]
+pub struct Extent {
+    /// Of a sequence, or at most of a whole ragged batch.
+    pub tiles: u32,
+    /// Of the whole call, at most.
+    pub works: u32,
+}
+
+impl Extent {
+    pub fn of(shape: &Shape, launch: Launch) -> Result<Self> {
+        let rows = launch.rows as usize;
+        let (tiles, batch) = if shape.is_ragged() {
+            ((shape.q_len / rows + shape.batch).min(shape.q_len), 1)
+        } else {
+            (shape.q_len.div_ceil(rows), shape.batch)
+        };
+        let works = [batch, shape.q_heads, launch.slices as usize].into_iter().try_fold(tiles, usize::checked_mul);
+        let Some(works) = works.and_then(|works| i32::try_from(works).ok()) else {
+            fail!(Unsupported, "the call has more than 2^31 tiles of {rows} queries; split its batch");
+        };
+        Ok(Self { tiles: tiles as u32, works: works as u32 })
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Scratch {
+    pub extent: Extent,
+    map_offset: usize,
+    /// Of a row of the map.
+    blocks: usize,
+    pub bytes: usize,
+}
+
+impl Scratch {
+    pub fn new(shape: &Shape, launch: Launch, map: Option<&MapReads>) -> Result<Self> {
+        let (extent, blocks) = (Extent::of(shape, launch)?, shape.kv_len.div_ceil(launch.keys as usize));
+        let map_offset = ORDER_OFFSET + if shape.is_ragged() { 8 * (shape.batch + 1) } else { 0 };
+        // A plan serves tensors of any broadcast, so it has room for the largest map.
+        let map_bytes = map.map_or(0, |map| blocks * map.sizes(shape, extent, None).iter().product::<usize>());
+        let needed = shape.is_ragged() || map.is_some() || launch.family == Family::Hopper;
+        Ok(Self { extent, map_offset, blocks, bytes: if needed { map_offset + map_bytes } else { 0 } })
+    }
+
+    /// The block map of this call, and its number of entries.
+    pub fn map(&self, reads: &MapReads, shape: &Shape, call: &Call) -> (Strided, usize) {
+        let (mut strides, mut entries) = ([0; 3], self.blocks);
+        for (stride, size) in strides.iter_mut().zip(reads.sizes(shape, self.extent, Some(call))) {
+            *stride = entries as i64;
+            entries *= size;
+        }
+        let varies = reads.varies(shape, Some(call));
+        let [row, head, batch] = std::array::from_fn(|axis| if varies[axis] { strides[axis] } else { 0 });
+        (Strided { address: (call.workspace + self.map_offset) as u64, batch, head, row }, entries)
+    }
+}
+
+/// The coordinates that the mapped part of a mask reads.
+pub struct MapReads {
+    /// Each with the parameter and the axis that it indexes, if that is all that this use of it does.
+    uses: Vec<(Var, Option<(usize, usize)>)>,
+}
+
+impl MapReads {
+    pub fn of(mapped: &Expr) -> Self {
+        let mut uses = Vec::new();
+        for node in mapped.nodes() {
+            for (axis, id) in node.operands().enumerate() {
+                if let Node::Var(var) = mapped.nodes()[id] {
+                    uses.push((var, if let Node::Load(slot, ..) = node { Some((*slot, axis)) } else { None }));
+                }
+            }
+        }
+        Self { uses }
+    }
+
+    /// Whether entries differ between tiles, between heads and between sequences. Without a call, whether they could.
+    fn varies(&self, shape: &Shape, call: Option<&Call>) -> [bool; 3] {
+        let moves = |args: &[Arg], (slot, axis): (usize, usize)| args[slot].strides[axis] != 0;
+        let counts = |index: Option<_>| index.zip(call).is_none_or(|(index, call)| moves(&call.args, index));
+        let reads = |var| self.uses.iter().any(|&(read, index)| read == var && counts(index));
+        // The tiles of a ragged batch are numbered through all its sequences.
+        let tile = shape.is_ragged() || reads(Var::QIdx) || reads(Var::QPos);
+        let batch = !shape.is_ragged() && (reads(Var::Batch) || call.is_none_or(|call| call.kv_lens.is_some()));
+        [tile, reads(Var::Head), batch]
+    }
+
+    fn sizes(&self, shape: &Shape, extent: Extent, call: Option<&Call>) -> [usize; 3] {
+        let (sizes, varies) = ([extent.tiles as usize, shape.q_heads, shape.batch], self.varies(shape, call));
+        std::array::from_fn(|axis| if varies[axis] { sizes[axis] } else { 1 })
+    }
+}
