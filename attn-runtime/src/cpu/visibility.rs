@@ -23,7 +23,7 @@ pub struct Rule {
 
 impl Rule {
     pub fn new(mask: &Expr) -> Self {
-        let TileRule { possibly, always, mapped } = TileRule::new(mask);
+        let TileRule { possibly, always, mapped, .. } = TileRule::new(mask);
         let by_head = possibly.reads(Var::Head) || always.reads(Var::Head);
         Self { possibly, always, by_head, mapped: mapped.map(Mapped::new) }
     }
