@@ -48,7 +48,8 @@ impl Build {
         self
     }
 
-    /// Writes to this folder, which must exist, in place of `OUT_DIR`.
+    /// For tests: writes to this folder in place of `OUT_DIR`, and compiles nothing.
+    #[doc(hidden)]
     pub fn out_dir(self, folder: impl Into<PathBuf>) -> Self {
         Self { out_dir: Some(folder.into()), ..self }
     }
@@ -92,10 +93,11 @@ impl Output {
         for name in ["ATTN_CUDA_ARCHS", "ATTN_NVRTC", "DOCS_RS"] {
             println!("cargo::rerun-if-env-changed={name}");
         }
-        let unset = || BuildError("OUT_DIR is not set; run this in a build script, or call `out_dir`".to_owned());
-        let folder = folder.or_else(|| env::var_os("OUT_DIR").map(PathBuf::from)).ok_or_else(unset)?;
-        // Generated code includes cubins by path, and rustc doesn't start where the build script does.
-        let folder = std::path::absolute(&folder).map_err(|error| BuildError::io("find", &folder, &error))?;
+        if let Some(folder) = folder {
+            return Ok(Self { folder, archs: None });
+        }
+        let unset = || BuildError("OUT_DIR is not set; call this from a build script".to_owned());
+        let folder = env::var_os("OUT_DIR").map(PathBuf::from).ok_or_else(unset)?;
         let archs = env::var_os("ATTN_CUDA_ARCHS").map(|archs| archs.to_string_lossy().into_owned());
         // The builder of documentation has no compiler, and nothing that it builds is run.
         Ok(Self { folder, archs: archs.filter(|archs| !archs.trim().is_empty() && env::var_os("DOCS_RS").is_none()) })
