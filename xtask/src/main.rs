@@ -1,2 +1,7 @@
 //! The project's checks.
-fn main() {}
+
+mod package;
+
+fn main() -> anyhow::Result<()> {
+    package::check(std::path::Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap())
+}

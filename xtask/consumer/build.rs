@@ -1,0 +1,3 @@
+fn main() {
+    attn_codegen::Build::new().spec("recent.toml").run();
+}
