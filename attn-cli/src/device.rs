@@ -1,8 +1,9 @@
 //! Opens the device that the command line names.
 
+use std::any::Any;
 use std::str::FromStr;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use attnsmith::{Cpu, Device, Implementation};
 
 /// The value of `--device`.
@@ -38,6 +39,15 @@ pub struct Target {
 }
 
 impl Target {
+    /// For a command that opens no device.
+    pub fn require_unset(&self) -> Result<()> {
+        ensure!(
+            self.device.is_none() && self.implementation.is_none(),
+            "this command runs no kernel, so `--device` and `--implementation` don't apply to it"
+        );
+        Ok(())
+    }
+
     pub fn run(&self, command: &impl OnDevice) -> Result<()> {
         let implementation = self.implementation.unwrap_or_default();
         match self.device {
@@ -52,6 +62,10 @@ impl Target {
             },
         }
     }
+}
+
+pub fn is_cpu(device: &impl Device) -> bool {
+    (device as &dyn Any).is::<Cpu>()
 }
 
 #[cfg(feature = "cuda")]

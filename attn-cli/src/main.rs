@@ -1,10 +1,26 @@
 //! The `attnsmith` command.
 
-mod case;
-mod device;
-mod run;
-mod tensor_file;
+/// As `println!`, but a closed pipe is an error to return and not a panic.
+macro_rules! say {
+    ($($message:tt)*) => {{
+        use std::io::Write;
+        writeln!(std::io::stdout(), $($message)*)?
+    }};
+}
 
+mod bench;
+mod case;
+mod catalog;
+mod demo;
+mod device;
+mod list;
+mod run;
+mod spec_file;
+mod tensor_file;
+mod warm;
+mod workload;
+
+use std::io;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -18,34 +34,55 @@ use crate::device::{DeviceName, Target};
 #[command(name = "attnsmith", version)]
 struct Cli {
     /// cpu, cuda or cuda:N [default: a GPU if there is one, else the CPU]
-    #[arg(long, global = true)]
+    #[arg(long, global = true, help_heading = DEVICE_HEADING)]
     device: Option<DeviceName>,
     /// Forces a kernel family: reference, portable or tuned [default: the fastest that serves the call]
-    #[arg(long, global = true)]
+    #[arg(long, global = true, help_heading = DEVICE_HEADING)]
     implementation: Option<Implementation>,
     #[command(subcommand)]
     command: Command,
 }
 
+const DEVICE_HEADING: &str = "For demo, run, bench and warm";
+
 #[derive(Subcommand)]
 enum Command {
+    /// Runs a few shipped specs, checks them against the reference and prints their speed
+    Demo(demo::Demo),
     /// Computes attention for the tensors in a safetensors file
     Run(run::Run),
+    /// Times one problem
+    Bench(bench::Bench),
+    /// Compiles GPU kernels into the disk cache, so that no program waits for them later
+    Warm(warm::Warm),
+    /// Prints the key table
+    List(list::List),
+    /// Checks spec files
+    Check(spec_file::Check),
+    /// Generates the Rust and CUDA sources of a spec file
+    Emit(spec_file::Emit),
 }
 
 fn main() -> ExitCode {
+    let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     match dispatch(Cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
+        Err(error) if !error.downcast_ref().is_some_and(is_closed_pipe) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
         }
+        _ => ExitCode::SUCCESS,
     }
 }
 
 fn dispatch(cli: Cli) -> Result<()> {
     let target = Target { device: cli.device, implementation: cli.implementation };
     match cli.command {
+        Command::Demo(demo) => target.run(&demo),
         Command::Run(run) => target.run(&run),
+        Command::Bench(bench) => target.run(&bench),
+        Command::Warm(warm) => target.run(&warm),
+        Command::List(list) => target.require_unset().and_then(|()| list.run()),
+        Command::Check(check) => target.require_unset().and_then(|()| check.run()),
+        Command::Emit(emit) => target.require_unset().and_then(|()| emit.run()),
     }
 }

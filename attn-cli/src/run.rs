@@ -47,6 +47,6 @@ fn compute<D: Device>(
     }
     plan.run(device, &inputs, outputs, &mut Workspace::new(device, plan.workspace_bytes())?)?;
     device.synchronize()?;
-    println!("{}: {}", device.name(), plan.explain());
+    eprintln!("{}: {}", device.name(), plan.explain());
     Ok([("out", out), ("lse", lse)].into_iter().chain(probs.map(|probs| ("probs", probs))).collect())
 }

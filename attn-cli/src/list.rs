@@ -1,0 +1,50 @@
+//! `attnsmith list`.
+
+use anyhow::Result;
+use attn_spec::Key;
+
+use crate::catalog::{self, Entry};
+
+#[derive(clap::Args)]
+pub struct List {
+    /// Prints only the keys of this shipped spec
+    spec: Option<String>,
+    /// Prints a Markdown table, which is the same for every choice of Cargo features
+    #[arg(long)]
+    markdown: bool,
+}
+
+impl List {
+    pub fn run(&self) -> Result<()> {
+        let entries = self.spec.as_deref().map_or_else(|| Ok(catalog::entries()), catalog::of_spec)?;
+        if self.markdown { print_markdown(&entries) } else { print_plain(&entries) }
+    }
+}
+
+fn print_plain(entries: &[Entry]) -> Result<()> {
+    let width = entries.iter().map(|entry| entry.key.to_string().len()).max().unwrap_or(0);
+    say!("{:width$}  {:12}  specs", "key", "built");
+    for Entry { key, specs, missing_feature } in entries {
+        let built = missing_feature.map_or_else(|| "yes".to_owned(), |feature| format!("no: {feature}"));
+        say!("{key:width$}  {built:12}  {}", specs.join(", "));
+    }
+    Ok(())
+}
+
+/// One line for keys that differ only in their type.
+fn print_markdown(entries: &[Entry]) -> Result<()> {
+    say!("| Variant | Head dim | Types | Feature | Specs |\n| --- | --- | --- | --- | --- |");
+    let without_type = |Key { qk_dim, v_dim, variant, .. }: &Key| (*qk_dim, *v_dim, variant.clone());
+    for group in entries.chunk_by(|a, b| without_type(&a.key) == without_type(&b.key)) {
+        let Key { qk_dim, v_dim, variant, .. } = &group[0].key;
+        let words = variant.words();
+        let variant = if words.is_empty() { "plain".to_owned() } else { words.join(", ") };
+        let dims = if qk_dim == v_dim { qk_dim.to_string() } else { format!("{qk_dim}, V {v_dim}") };
+        let types: Vec<&str> = group.iter().map(|entry| entry.key.dtype.name()).collect();
+        let mut specs: Vec<&str> = group.iter().flat_map(|entry| entry.specs).copied().collect();
+        specs.sort_unstable();
+        specs.dedup();
+        say!("| {variant} | {dims} | {} | `hdim{qk_dim}` | {} |", types.join(", "), specs.join(", "));
+    }
+    Ok(())
+}

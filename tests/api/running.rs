@@ -1,0 +1,82 @@
+use attnsmith::{Cpu, Inputs, Layout, Options, Outputs, Plan, Result, View, ViewMut, Workspace, f16};
+
+use crate::{Qkv, assert_invalid, list, plan, zeros};
+
+const UNTOUCHED: f32 = 7.0;
+
+fn run(plan: &Plan<Cpu>, inputs: &Inputs<'_, Cpu>, outputs: Outputs<'_, Cpu>) -> Result<()> {
+    plan.run(&Cpu::new(), inputs, outputs, &mut Workspace::new(&Cpu::new(), plan.workspace_bytes())?)
+}
+
+#[track_caller]
+fn assert_refused_before_writing(plan: &Plan<Cpu>, inputs: &Inputs<'_, Cpu>, words: &[&str]) {
+    let mut out = vec![UNTOUCHED; plan.out_shape().iter().product()];
+    assert_invalid(run(plan, inputs, Outputs::new(ViewMut::new(&mut out, plan.out_shape()).unwrap())), words);
+    assert!(out.iter().all(|&value| value == UNTOUCHED));
+}
+
+#[test]
+fn a_plan_runs_any_inputs_of_its_shapes_into_the_callers_buffer() {
+    let qkv = Qkv::new(&[1, 1, 1, 2], &[1, 1, 2, 2], &[1, 1, 2, 2]);
+    let plan = plan(&Options::new(), &qkv.inputs()).unwrap();
+    let interleaved = View::new(&[9.0, 9.0, 1.0, 10.0, 9.0, 9.0, 3.0, 30.0f32], &[8]).unwrap();
+    let [k, v] = [0, 2].map(|offset| interleaved.restride(offset, &[1, 1, 2, 2], &[0, 0, 4, 1]).unwrap());
+    let mut buffer = [UNTOUCHED; 4];
+    let out = ViewMut::new(&mut buffer, &[4]).unwrap().restride(1, &[1, 1, 1, 2], &[0, 0, 0, 1]).unwrap();
+    run(&plan, &Inputs::new(qkv.0[0].view(), k, v), Outputs::new(out)).unwrap();
+    assert_eq!(buffer, [UNTOUCHED, 2.0, 20.0, UNTOUCHED]);
+}
+
+#[test]
+fn inputs_must_be_those_planned_for() {
+    let qkv = Qkv::bnsd();
+    let plain = plan(&Options::new(), &qkv.inputs()).unwrap();
+    let longer = Qkv::new(&[2, 4, 3, 8], &[2, 2, 6, 8], &[2, 2, 6, 8]);
+    assert_refused_before_writing(&plain, &longer.inputs(), &["kv_len: 5", "kv_len: 6", "plan again"]);
+    assert_refused_before_writing(&plain, &qkv.inputs().sinks(zeros(&[4]).view()), &["sinks", "plan again"]);
+
+    let masked = plan(&Options::new(), &qkv.inputs().mask(zeros::<bool>(&[3, 5]).view())).unwrap();
+    assert_refused_before_writing(&masked, &qkv.inputs(), &["mask_bool"]);
+    assert_refused_before_writing(&masked, &qkv.inputs().mask(zeros::<f32>(&[3, 5]).view()), &["mask_f32"]);
+    assert_refused_before_writing(&masked, &qkv.inputs().mask(zeros::<bool>(&[3, 2]).view()), &["kv_len is 5"]);
+}
+
+#[test]
+fn outputs_must_be_those_planned_for() {
+    let qkv = Qkv::bnsd();
+    let [plain, with_probs] = [false, true].map(|on| plan(&Options::new().return_probs(on), &qkv.inputs()).unwrap());
+    let (inputs, mut out) = (qkv.inputs(), zeros::<f32>(&[2, 4, 3, 8]));
+    let refused = |plan, outputs: Outputs<'_, Cpu>, words| assert_invalid(run(plan, &inputs, outputs), words);
+    refused(&plain, Outputs::new(zeros::<f32>(&[2, 3, 4, 8]).view_mut()), &["`out`", "[2, 4, 3, 8]"]);
+    refused(&plain, Outputs::new(zeros::<f16>(&[2, 4, 3, 8]).view_mut()), &["`out` is f16"]);
+    refused(&plain, Outputs::new(zeros::<f32>(&[2, 4, 8, 3]).view_mut().transpose(2, 3).unwrap()), &["stride 1"]);
+    refused(&plain, Outputs::new(out.view_mut()).lse(zeros(&[2, 4]).view_mut()), &["`lse`", "[2, 4, 3]"]);
+    refused(&plain, Outputs::new(out.view_mut()).probs(zeros(&[2, 4, 3, 5]).view_mut()), &["`return_probs`"]);
+    refused(&with_probs, Outputs::new(out.view_mut()), &["need `probs`"]);
+}
+
+#[test]
+fn a_bad_index_is_named_by_the_check_and_by_a_cpu_run() {
+    let qkv = Qkv::tnd();
+    let refused = |q: &[i32], kv: &[i32], lens: &[i32], words| {
+        let [q, kv, lens] = [q, kv, lens].map(list);
+        let inputs = qkv.inputs().offsets(q.view(), kv.view()).kv_lens(lens.view());
+        let plan = plan(&Options::new().layout(Layout::Tnd), &inputs).unwrap();
+        assert_invalid(plan.check_indices(&Cpu::new(), &inputs), words);
+        assert_refused_before_writing(&plan, &inputs, words);
+    };
+    refused(&[1, 2, 6], &[0, 4, 9], &[4, 5], &["q_offsets[0] is 1"]);
+    refused(&[0, 4, 3], &[0, 4, 9], &[4, 5], &["q_offsets[2] is 3"]);
+    refused(&[0, 2, 6], &[0, i32::MIN, 9], &[4, 5], &["kv_offsets[1]"]);
+    refused(&[0, 2, 6], &[0, 4, 10], &[4, 5], &["kv_offsets[2] is 10", "9 tokens"]);
+    refused(&[0, 2, 6], &[0, 4, 9], &[5, 4], &["kv_lens[0] is 5"]);
+    refused(&[0, 2, 6], &[0, 4, 9], &[4, -1], &["kv_lens[1] is -1"]);
+}
+
+#[test]
+fn a_ragged_batchs_mask_must_cover_its_longest_sequence() {
+    let (qkv, q, kv, mask) = (Qkv::tnd(), list(&[0, 2, 6]), list(&[0, 4, 9]), zeros::<bool>(&[4, 4]));
+    let inputs = qkv.inputs().offsets(q.view(), kv.view()).mask(mask.view());
+    let plan = plan(&Options::new().layout(Layout::Tnd), &inputs).unwrap();
+    assert_refused_before_writing(&plan, &inputs, &["`mask`", "kv_len is 5"]);
+}
