@@ -4,6 +4,7 @@ from attnsmith import _native
 from attnsmith._attention import alibi_slopes, attention, explain
 from attnsmith._flash import flash_attn_func, flash_attn_varlen_func
 from attnsmith._sdpa import scaled_dot_product_attention
+from attnsmith._stats import stats
 from attnsmith._warm import warm
 
 __version__: str = _native.VERSION
@@ -15,5 +16,6 @@ __all__ = [
     "flash_attn_func",
     "flash_attn_varlen_func",
     "scaled_dot_product_attention",
+    "stats",
     "warm",
 ]
