@@ -1,0 +1,47 @@
+"""Attention written out in torch, and the rule for how close to it a kernel must be."""
+
+import math
+
+import torch
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def positions(q, k, first=None):
+    """Of the queries, as a column, and of the keys."""
+    q_len, kv_len = q.size(-2), k.size(-2)
+    first = kv_len - q_len if first is None else first
+    return torch.arange(q_len, device=q.device)[:, None] + first, torch.arange(kv_len, device=q.device)
+
+
+def plain(q, k, v, *, scale=None, score=None, visible=None, sinks=None):
+    """The output, the LSE and the weights for BNSD tensors, computed in their type."""
+    k, v = (t.repeat_interleave(q.size(1) // t.size(1), 1) for t in (k, v))
+    scores = q @ k.mT * (q.size(-1) ** -0.5 if scale is None else scale)
+    if score is not None:
+        scores = score(scores).to(q.dtype)
+    if visible is not None:
+        scores = scores.masked_fill(~visible, -math.inf)
+    logits = scores
+    if sinks is not None:
+        logits = torch.cat([scores, sinks.to(q.dtype)[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+    probs = logits.softmax(-1).nan_to_num(0)[..., : k.size(-2)]
+    return probs @ v, logits.logsumexp(-1), probs
+
+
+def exact(q, k, v, **options):
+    return plain(q.double(), k.double(), v.double(), **options)
+
+
+def assert_as_accurate(got, same_type, want):
+    """At most twice the largest and 1.5 times the mean error of `same_type`, plus one rounding step."""
+    assert (got.shape, got.dtype) == (want.shape, same_type.dtype)
+    if want.numel():
+        error, allowed = (got.double() - want).abs(), (same_type.double() - want).abs()
+        step = torch.finfo(got.dtype).eps
+        assert error.max() <= 2 * allowed.max() + step * want.abs().max()
+        assert error.mean() <= 1.5 * allowed.mean() + step * want.abs().mean()
+
+
+def check(got, q, k, v, **options):
+    assert_as_accurate(got, plain(q, k, v, **options)[0], exact(q, k, v, **options)[0])

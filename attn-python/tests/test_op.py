@@ -1,0 +1,118 @@
+"""The custom op under torch's tracers, compilers and autograd."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import attnsmith
+from attnsmith import attention
+
+
+def calls(device):
+    """Each entry point, as a function of one [2, 4, len, 64] tensor."""
+    slopes = attnsmith.alibi_slopes(4, device)
+
+    def varlen(x):
+        tokens, ends = x.transpose(1, 2).flatten(0, 1), torch.arange(3, device=device).int() * x.size(2)
+        return attnsmith.flash_attn_varlen_func(tokens, tokens, tokens, ends, ends, 1, 1, return_attn_probs=True)[:2]
+
+    def expressions(x):
+        params = {"slopes": slopes, "gain": 0.5, "reach": x.size(2) // 2, "all": False}
+        score, mask = "score * gain + slopes[head]", "all || kv_pos < reach"
+        return attention(x, x, x, score=score, mask=mask, params=params, return_lse=True, return_probs=True)
+
+    return {
+        "sdpa": lambda x: attnsmith.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], None, 0, True, enable_gqa=True),
+        "sdpa-mask": lambda x: attnsmith.scaled_dot_product_attention(x[0], x[1], x[1], x[0, 0, :, 0] > 0),
+        "flash": lambda x: attnsmith.flash_attn_func(*[x.transpose(1, 2)] * 3, window_size=(x.size(2) - 3, 0)),
+        "varlen": varlen,
+        "expressions": expressions,
+    }
+
+
+EACH_CALL = pytest.mark.parametrize("name", list(calls("cpu")))
+
+
+@pytest.fixture(autouse=True)
+def _forget_compiled_code():
+    yield
+    torch.compiler.reset()
+
+
+class Recorder(TorchDispatchMode):
+    args = None
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.attnsmith.attention.default:
+            self.args = args
+        return func(*args, **(kwargs or {}))
+
+
+@EACH_CALL
+def test_opcheck(draw, device, name):
+    call, x = calls(device)[name], draw(2, 4, 9, 64, dtype=torch.bfloat16)
+    with Recorder() as recorder:
+        through_op = call(x)
+    torch.testing.assert_close(through_op, call(x), atol=0, rtol=0)
+    assert set(torch.library.opcheck(torch.ops.attnsmith.attention.default, recorder.args).values()) == {"SUCCESS"}
+
+
+@EACH_CALL
+def test_one_whole_graph_serves_every_length(draw, device, name):
+    call = calls(device)[name]
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
+    for length, stance in [(9, "default"), (30, "fail_on_recompile")]:
+        x = draw(2, 4, length, 64, dtype=torch.bfloat16)
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(compiled(x), call(x), atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_inductor(draw, device):
+    functions, x = calls(device).values(), draw(2, 4, 9, 64, dtype=torch.bfloat16)
+
+    def model(x):
+        return [function(x * 2) for function in functions]
+
+    torch.testing.assert_close(torch.compile(model, fullgraph=True)(x), model(x), atol=0, rtol=0)
+
+
+def test_export_trace_and_vmap_see_the_op(draw):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return attention(x, x, x, causal=True)
+
+    x, y = draw(2, 1, 2, 5, 8)
+    assert torch.equal(torch.export.export(Model(), (x,)).module()(y), Model()(y))
+    assert torch.equal(torch.jit.trace(Model(), (x,))(y), Model()(y))
+    assert torch.equal(torch.vmap(Model())(torch.stack([x, y]))[1], Model()(y))
+
+
+def test_meta_tensors_give_shapes():
+    q, v = torch.empty(2, 5, 4, 8, device="meta"), torch.empty(2, 5, 4, 3, device="meta")
+    out, lse = attention(q, q, v, layout="BSND", return_lse=True)
+    assert (out.shape, lse.shape, out.device.type) == ((2, 5, 4, 3), (2, 4, 5), "meta")
+
+
+@pytest.mark.parametrize("learnt", ["q", "v", "mask", "sinks", "bias"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_forward_pass_works_and_gradients_are_refused(draw, learnt, compiled):
+    def call(q, v, mask, sinks, bias):
+        return attention(q, q, v, mask=mask, sinks=sinks, score="score + bias[head]", params={"bias": bias})
+
+    tensors = {"q": draw(1, 2, 5, 8), "v": draw(1, 2, 5, 8), "mask": draw(5, 5), "sinks": draw(2), "bias": draw(2)}
+    want = call(**tensors)
+    tensors[learnt].requires_grad_()
+    out = (torch.compile(call, fullgraph=True, backend="aot_eager") if compiled else call)(**tensors)
+    assert torch.equal(out, want)
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        out.sum().backward()
+
+
+def test_forward_mode_gradients_are_refused(draw):
+    q = draw(1, 2, 5, 8)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="can't give gradients"):
+        attention(forward_ad.make_dual(q, q), q, q)
+    with pytest.raises(NotImplementedError, match="can't give gradients"):
+        torch.func.jvp(lambda x: attention(x, q, q), (q,), (q,))

@@ -1,0 +1,140 @@
+"""Small random models on attnsmith against the same on eager attention."""
+
+import models
+import pytest
+import torch
+import transformers as tf
+from models import DECODERS, assert_all_served, assert_close, assert_same_generation, assert_same_output, batch, pair
+
+import attnsmith
+
+
+@pytest.fixture(params=DECODERS)
+def decoders(request, device):
+    return pair(DECODERS[request.param](), device)
+
+
+@pytest.mark.parametrize("side", ["left", "right", None])
+def test_logits(decoders, device, side):
+    inputs = batch(device, side)
+    assert_same_output(*decoders, inputs if side else {"input_ids": inputs["input_ids"] + 1})
+
+
+def test_bf16_logits(decoders, device):
+    models.assert_within_rounding(*decoders, batch(device))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("chunk", [None, 4])
+@pytest.mark.parametrize("rows", [1, 3], ids=["unpadded", "padded"])
+def test_generation(decoders, device, cache, chunk, rows):
+    inputs = {name: value[:rows] for name, value in batch(device).items()}
+    assert_same_generation(*decoders, inputs, tokens=4, cache_implementation=cache, prefill_chunk_size=chunk)
+
+
+def test_packed_sequences(decoders, device):
+    ids = torch.randint(2, 120, (2, 20), device=device)
+    positions = torch.tensor([[*range(9), *range(1), *range(10)], [*range(3), *range(17)]], device=device)
+    assert_same_output(*decoders, {"input_ids": ids, "position_ids": positions, "use_cache": False})
+
+
+def test_output_attentions(decoders, device):
+    models.assert_same_weights(*decoders, batch(device))
+
+
+@torch.no_grad()
+def test_a_4d_mask_of_the_callers(device):
+    ours, eager = pair(DECODERS["qwen3"](), device)
+    ids = batch(device)["input_ids"]
+    visible = (torch.rand(3, 1, 19, 19) > 0.5).to(device) | torch.eye(19, dtype=torch.bool, device=device)
+    additive = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
+    for mask in (visible, additive):
+        assert_close(ours(ids, attention_mask=mask).logits, eager(ids, attention_mask=additive).logits)
+    assert_all_served()
+
+
+def test_qwen3_vl_with_images(device):
+    both = pair(models.qwen3_vl(), device, tf.AutoModelForImageTextToText)
+    ids = torch.tensor([[5, 126, *[124] * 6, 127, 7, 8], [0, 0, 0, 126, *[124] * 4, 127, 9, 10]])
+    inputs = {
+        "input_ids": ids,
+        "attention_mask": (ids != 0).long(),
+        "mm_token_type_ids": (ids == 124).int(),
+        "pixel_values": torch.randn(40, 12),
+        "image_grid_thw": torch.tensor([[1, 4, 6], [1, 4, 4]]),
+    }
+    inputs = {name: value.to(device) for name, value in inputs.items()}
+    assert_same_output(*both, inputs)
+    models.assert_within_rounding(*both, inputs)
+    assert_same_generation(*both, inputs)
+
+
+@pytest.mark.parametrize("name", ["bert", "modernbert"])
+def test_encoders(device, name):
+    sizes = {key: value for key, value in models.DECODER.items() if key not in ("num_key_value_heads", "head_dim")}
+    extra = {"local_attention": 6, "cls_token_id": 1, "sep_token_id": 2} if name == "modernbert" else {}
+    both = pair(tf.AutoConfig.for_model(name, **sizes, **extra), device, tf.AutoModel)
+    assert_same_output(*both, batch(device, "right"))
+    models.assert_same_weights(*both, batch(device, "right"))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_an_encoder_decoder_with_position_bias(device, cache):
+    sizes = {"vocab_size": 128, "d_model": 64, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 4}
+    both = pair(tf.T5Config(**sizes, decoder_start_token_id=0), device, tf.AutoModelForSeq2SeqLM)
+    inputs = batch(device, "right")
+    assert_same_generation(*both, inputs, cache_implementation=cache)
+    inputs |= {f"decoder_{name}": value for name, value in batch(device, "right", 12).items()}
+    assert_same_output(*both, inputs)
+    models.assert_same_weights(*both, inputs, "cross_attentions")
+
+
+@torch.no_grad()
+def test_autocast(device):
+    ours, eager = pair(DECODERS["qwen3"](), device)
+    ids = batch(device)["input_ids"]
+    want = eager(ids).logits
+    with torch.autocast(device.type, torch.bfloat16):
+        assert (ours(ids).logits - want).abs().mean() <= 1.5 * (eager(ids).logits - want).abs().mean()
+    assert_all_served()
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_compiled_model_generates(device, cache):
+    ours, eager = pair(DECODERS["gemma2"](), device)
+    ours.forward = torch.compile(ours.forward, fullgraph=True, backend="eager" if cache == "dynamic" else "aot_eager")
+    assert_same_generation(ours, eager, batch(device), tokens=2, cache_implementation=cache)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma2", "gpt-oss"])
+def test_training_is_passed_on_with_nothing_left_out(device, name):
+    both, inputs = pair(DECODERS[name](), device), batch(device, "right")
+    for model in both:
+        model(**inputs).logits[models.real_tokens(inputs)].square().mean().backward()
+    assert_close(*(model.get_input_embeddings().weight.grad for model in both))
+    assert attnsmith.stats(reset=True) == {"served": 0, "passed_on": {"gradients": 2}}
+    assert attnsmith.stats() == {"served": 0, "passed_on": {}}
+
+
+@torch.no_grad()
+def test_other_calls_are_passed_on_by_reason(device):
+    ours, eager = pair(tf.Qwen3Config(**models.DECODER, attention_dropout=0.5), device)
+    ids = batch(device)["input_ids"]
+    assert not torch.allclose(ours.train()(ids).logits, eager(ids).logits, atol=0.1)
+    assert_close(ours.eval().double()(ids).logits, eager.double()(ids).logits)
+    assert attnsmith.stats() == {"served": 0, "passed_on": {"dropout": 2, "dtype": 2}}
+
+
+@torch.no_grad()
+def test_a_model_with_attention_code_of_its_own_keeps_its_masks(device):
+    config = tf.BloomConfig(vocab_size=128, hidden_size=64, n_layer=2, n_head=4, initializer_range=0.2)
+    ours, eager = pair(config, device)
+    for inputs in (batch(device), {"input_ids": batch(device)["input_ids"]}):
+        assert_close(*(model(**inputs).logits[models.real_tokens(inputs)] for model in (ours, eager)))
+    assert attnsmith.stats()["served"] == 0
+
+
+def test_sparse_attention_is_refused(draw):
+    function = tf.AttentionInterface()["attnsmith"]
+    with pytest.raises(NotImplementedError, match="`indices`"):
+        function(torch.nn.Identity(), *draw(3, 1, 2, 4, 8), None, indices=torch.zeros(1, 4, 2))
