@@ -1,17 +1,15 @@
 //! One call on any device: plan, allocate in torch, run.
 
-use attnsmith::{DType, Device, Outputs, Workspace};
+use attnsmith::{DType, Device, Outputs};
 use pyo3::prelude::*;
 
 use crate::error::raise;
 use crate::plans::with_plan;
 use crate::request::Request;
+use crate::scratch::with_workspace;
 
 /// The output, and the LSE and the weights if they were asked for.
 pub type Results<'py> = (Bound<'py, PyAny>, Option<Bound<'py, PyAny>>, Option<Bound<'py, PyAny>>);
-
-/// The workspace's alignment. torch's allocators give at least this, but a user's own need not.
-const WORKSPACE_ALIGN: usize = 256;
 
 /// Serves a request. `threads` is as in [`with_plan`].
 ///
@@ -25,12 +23,8 @@ pub unsafe fn attend<'py, D: Device>(request: &Request<'py>, device: &D, threads
         let mut out = q.new_empty(q.dtype, plan.out_shape())?;
         let mut lse = request.return_lse.then(|| q.new_empty(DType::F32, plan.lse_shape())).transpose()?;
         let mut probs = plan.probs_shape().map(|shape| q.new_empty(DType::F32, shape)).transpose()?;
-        let bytes = plan.workspace_bytes();
-        let scratch = (bytes > 0).then(|| q.new_bytes(bytes + WORKSPACE_ALIGN)).transpose()?;
-        let address = scratch.as_ref().map_or(0, |(_, address)| address.next_multiple_of(WORKSPACE_ALIGN));
-        // SAFETY: all of these are new tensors on `q`'s device. `scratch` lives until the work has been enqueued, and
-        // torch reuses its memory only in the order of the stream.
-        let (outputs, mut workspace) = unsafe {
+        // SAFETY: the outputs are new tensors on `q`'s device, and the rest is this function's own condition.
+        unsafe {
             let mut outputs = Outputs::new(out.view_mut()?);
             if let Some(lse) = &mut lse {
                 outputs = outputs.lse(lse.view_mut()?.typed().map_err(raise)?);
@@ -38,10 +32,11 @@ pub unsafe fn attend<'py, D: Device>(request: &Request<'py>, device: &D, threads
             if let Some(probs) = &mut probs {
                 outputs = outputs.probs(probs.view_mut()?.typed().map_err(raise)?);
             }
-            (outputs, Workspace::from_raw(address, bytes).map_err(raise)?)
-        };
-        // A GPU's launch blocks too, when its queue is full.
-        q.object.py().detach(|| plan.run(device, &inputs, outputs, &mut workspace)).map_err(raise)?;
+            with_workspace(q, plan.workspace_bytes(), |workspace| {
+                // Other Python threads run meanwhile. Even a GPU's launch blocks, when its queue is full.
+                q.object.py().detach(|| plan.run(device, &inputs, outputs, workspace)).map_err(raise)
+            })?;
+        }
         Ok((out.object, lse.map(|lse| lse.object), probs.map(|probs| probs.object)))
     })
 }

@@ -10,6 +10,7 @@ mod error;
 mod expressions;
 mod plans;
 mod request;
+mod scratch;
 mod torch;
 
 use pyo3::prelude::*;
@@ -26,6 +27,11 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::cpu::find_openmp(module.py())
+    }
 
     /// Runs attention. `args` are those of the op's schema.
     #[pyfunction]

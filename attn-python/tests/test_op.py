@@ -78,14 +78,15 @@ def test_inductor(draw, device):
     torch.testing.assert_close(torch.compile(model, fullgraph=True)(x), model(x), atol=0, rtol=0)
 
 
-def test_export_trace_and_vmap_see_the_op(draw):
+def test_export_and_vmap_see_the_op(draw):
     class Model(torch.nn.Module):
         def forward(self, x):
             return attention(x, x, x, causal=True)
 
     x, y = draw(2, 1, 2, 5, 8)
     assert torch.equal(torch.export.export(Model(), (x,)).module()(y), Model()(y))
-    assert torch.equal(torch.jit.trace(Model(), (x,))(y), Model()(y))
+    with pytest.raises(NotImplementedError, match=r"use torch\.compile"):
+        torch.jit.trace(Model(), (x,))
     assert torch.equal(torch.vmap(Model())(torch.stack([x, y]))[1], Model()(y))
 
 

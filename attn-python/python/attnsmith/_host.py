@@ -28,6 +28,14 @@ def note_slow_compile(kernel: str, seconds: float) -> None:
         )
 
 
+def openmp_address() -> int | None:
+    """Where `GOMP_parallel` is, if torch's threads are OpenMP's."""
+    with contextlib.suppress(OSError, AttributeError):
+        if torch.backends.openmp.is_available():
+            return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value
+    return None
+
+
 def prepare_cuda() -> tuple[Callable[[int], int], Callable[[int], int]]:
     """Loads NVRTC, and returns torch's functions that exchange the current device and give the current stream."""
     load_nvrtc()

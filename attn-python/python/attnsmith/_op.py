@@ -32,11 +32,12 @@ def run(*args: Any) -> Results:
     if not torch.compiler.is_compiling():
         if forward_ad._current_level >= 0:
             _refuse_tangents(args)
+        if torch._C._get_tracing_state():
+            raise NotImplementedError("torch.jit.trace can't record attnsmith; use torch.compile or torch.export")
         is_observed = (
             torch._C._len_torch_dispatch_stack()
             or torch._C._is_torch_function_mode_enabled()
             or torch._C._are_functorch_transforms_active()
-            or torch._C._get_tracing_state()
         )
         if not is_observed and _native.all_plain(args):
             return _native.attend(args)

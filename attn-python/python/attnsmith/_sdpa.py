@@ -1,6 +1,5 @@
 """torch's `scaled_dot_product_attention`."""
 
-import math
 from typing import Any
 
 import torch
@@ -120,6 +119,6 @@ def _broadcast(
             raise ValueError(f"{shapes}, but `attn_mask` has more axes, with shape {list(mask.shape)}")
         if mask.dim() > 3 and len(batch) > 1:
             mask = flatten(mask, mask.size(-3))
-    kv_heads = math.lcm(k.size(-3), v.size(-3))
+    kv_heads = k.size(-3) if k.size(-3) == v.size(-3) else heads
     q, k, v = flatten(q, heads), flatten(k, kv_heads), flatten(v, kv_heads)
     return attention(q, k, v, mask=mask, causal=causal, align=align, scale=scale).view(out_shape)
