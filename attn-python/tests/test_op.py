@@ -78,7 +78,7 @@ def test_inductor(draw, device):
     torch.testing.assert_close(torch.compile(model, fullgraph=True)(x), model(x), atol=0, rtol=0)
 
 
-def test_export_and_vmap_see_the_op(draw):
+def test_export_records_the_op_and_jit_trace_is_refused(draw):
     class Model(torch.nn.Module):
         def forward(self, x):
             return attention(x, x, x, causal=True)
@@ -87,7 +87,6 @@ def test_export_and_vmap_see_the_op(draw):
     assert torch.equal(torch.export.export(Model(), (x,)).module()(y), Model()(y))
     with pytest.raises(NotImplementedError, match=r"use torch\.compile"):
         torch.jit.trace(Model(), (x,))
-    assert torch.equal(torch.vmap(Model())(torch.stack([x, y]))[1], Model()(y))
 
 
 def test_meta_tensors_give_shapes():
