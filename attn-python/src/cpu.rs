@@ -25,7 +25,8 @@ static OPENMP: OnceLock<(Parallel, u32)> = OnceLock::new();
 pub fn find_openmp(py: Python<'_>) -> PyResult<()> {
     if let Some(address) = crate::host(py, "openmp_address", ())?.extract::<Option<usize>>()? {
         // SAFETY: it is the address of `GOMP_parallel`, in a library that Python never unloads.
-        let parallel = unsafe { std::mem::transmute::<*const (), Parallel>(std::ptr::with_exposed_provenance(address)) };
+        let parallel =
+            unsafe { std::mem::transmute::<*const (), Parallel>(std::ptr::with_exposed_provenance(address)) };
         OPENMP.get_or_init(|| (parallel, std::process::id()));
     }
     Ok(())

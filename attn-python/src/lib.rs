@@ -17,7 +17,6 @@ use pyo3::prelude::*;
 
 #[pymodule(gil_used = true)]
 mod _native {
-    use pyo3::exceptions::PyNotImplementedError;
     use pyo3::prelude::*;
     use pyo3::types::PyTuple;
 
@@ -41,7 +40,10 @@ mod _native {
             Place::Cpu => crate::cpu::attend(request),
             #[cfg(feature = "cuda")]
             Place::Cuda(index) => crate::cuda::attend(request, index),
-            place => Err(PyNotImplementedError::new_err(format!("this build of attnsmith can't run on {place}"))),
+            #[cfg(not(feature = "cuda"))]
+            Place::Cuda(_) => Err(pyo3::exceptions::PyNotImplementedError::new_err(
+                "attnsmith was built without its `cuda` feature; build it again with the default features",
+            )),
         }
     }
 

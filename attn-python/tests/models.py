@@ -89,7 +89,8 @@ def assert_within_rounding(ours, eager, inputs, dtype=torch.bfloat16):
     """In a 16-bit type, the output is about as far from eager's in f32 as eager's own is."""
     want = eager(**inputs)[0][real_tokens(inputs)]
     error, allowed = (
-        (copy.deepcopy(model).to(dtype)(**inputs)[0][real_tokens(inputs)] - want).abs().mean() for model in (ours, eager)
+        (copy.deepcopy(model).to(dtype)(**inputs)[0][real_tokens(inputs)] - want).abs().mean()
+        for model in (ours, eager)
     )
     assert error <= 1.5 * allowed
     assert_all_served()

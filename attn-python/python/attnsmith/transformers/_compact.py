@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+from typing_extensions import Self
 
 PARTS = ("padding", "kv_lens", "documents")
 
@@ -42,7 +43,7 @@ class CompactMask(Tensor):
 
     def __new__(
         cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, pattern: Pattern, **parts: Tensor | None
-    ) -> "CompactMask":
+    ) -> Self:
         mask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         mask.pattern = pattern
         for name in (*PARTS, "built"):
