@@ -13,5 +13,7 @@ mod memory;
 mod rig;
 mod staged;
 
+#[cfg(feature = "cuda")]
+pub use checks::cuda_checks;
 pub use checks::{Check, checks};
 pub use rig::{Phase, Rig, Target, cpu_targets};

@@ -156,6 +156,13 @@ impl<D: Device> Stored<D> {
         Ok(values)
     }
 
+    /// Takes the contents of a buffer of the same size, and keeps its address.
+    #[cfg(feature = "cuda")]
+    pub fn overwrite(&mut self, device: &D, other: &Self) -> Result<()> {
+        self.image.clone_from(&other.image);
+        Ok(copy_tensor(device, other.buffer.view(), self.buffer.view_mut())?)
+    }
+
     pub fn is_unchanged(&self) -> Result<bool> {
         self.image.as_ref().map_or(Ok(true), |image| Ok(self.buffer.to_bytes()? == *image))
     }

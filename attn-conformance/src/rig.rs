@@ -154,6 +154,6 @@ fn tile_of(kernel: &str) -> Option<(usize, usize)> {
     rows.parse().ok().zip(keys.parse().ok())
 }
 
-fn is_kind(error: &anyhow::Error, kind: ErrorKind) -> bool {
+pub(crate) fn is_kind(error: &anyhow::Error, kind: ErrorKind) -> bool {
     error.downcast_ref::<attnsmith::Error>().is_some_and(|error| error.kind() == kind)
 }

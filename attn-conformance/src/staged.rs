@@ -72,6 +72,12 @@ impl<'a, D: Device> Staged<'a, D> {
         Ok(scalars.fold(inputs, |inputs, (name, value)| inputs.param(name, scalar(value))))
     }
 
+    /// Takes the contents of a case with the same shapes, and keeps its addresses.
+    #[cfg(feature = "cuda")]
+    pub fn overwrite(&mut self, device: &D, other: &Staged<'_, D>) -> Result<()> {
+        self.tensors.iter_mut().zip(&other.tensors).try_for_each(|((_, to), (_, from))| to.overwrite(device, from))
+    }
+
     pub fn require_unchanged(&self) -> Result<()> {
         for (name, stored) in &self.tensors {
             ensure!(stored.is_unchanged()?, "the input `{name}` was written");

@@ -1,6 +1,9 @@
 //! The checks, by name.
 
+#[cfg(feature = "cuda")]
+mod cuda;
 mod dims;
+mod packing;
 mod pitfalls;
 mod rows;
 mod shapes;
@@ -49,10 +52,16 @@ impl<D: Device> Check<D> {
 
 /// The whole suite.
 pub fn checks<D: Device>() -> Vec<Check<D>> {
-    [shapes::checks(), pitfalls::checks(), variants::checks(), dims::checks(), rows::checks()]
+    [shapes::checks(), packing::checks(), pitfalls::checks(), variants::checks(), dims::checks(), rows::checks()]
         .into_iter()
         .flatten()
         .collect()
+}
+
+/// The whole suite, and the checks that only a GPU can run.
+#[cfg(feature = "cuda")]
+pub fn cuda_checks() -> Vec<Check<attnsmith::Cuda>> {
+    cuda::checks().into_iter().chain(checks()).collect()
 }
 
 /// The two keys that most checks start from. They differ in type and in tile.

@@ -3,8 +3,8 @@
 //! Every run in the suite also starts from outputs full of NaN, and ends by comparing the inputs and the memory
 //! around the outputs with what they were.
 
-use anyhow::{Result, ensure};
-use attnsmith::{Align, DType, Device, Layout};
+use anyhow::{Context, Result, ensure};
+use attnsmith::{Align, DType, Device, ErrorKind, Layout};
 
 use super::{Check, bf16_128, f16_64};
 use crate::case::{Case, Memory, Values};
@@ -12,6 +12,7 @@ use crate::custom::VARIANTS;
 use crate::data::Data;
 use crate::masks::{Mask, Pattern};
 use crate::memory::Strides;
+use crate::rig::is_kind;
 use crate::staged::{Destination, Staged};
 use crate::{Phase, Rig};
 
@@ -31,6 +32,7 @@ pub fn checks<D: Device>() -> Vec<Check<D>> {
         Check::new("pitfall::sink_under_split_kv", sink_under_split_kv),
         Check::new("pitfall::merge_in_the_wrong_base", merge_in_the_wrong_base),
         Check::new("pitfall::inputs_changed_or_determinism_dropped", repeated_runs).quick(),
+        Check::new("pitfall::indices_out_of_range", indices_out_of_range),
         Check::new("pitfall::option_accepted_and_ignored", |rig| each_changes_the_result(rig, options)),
         Check::new("pitfall::tensor_accepted_and_ignored", |rig| each_changes_the_result(rig, tensors)),
     ]
@@ -177,6 +179,31 @@ fn repeated_runs<D: Device>(rig: &Rig<D>) -> Result<()> {
             };
             ensure!(bits_after(1)? == bits_after(2)?, "{label}: a later run gave other bits");
             staged.require_unchanged()?;
+        }
+    }
+    Ok(())
+}
+
+/// A run may refuse them or give any numbers, but it must end, and write only its outputs.
+fn indices_out_of_range<D: Device>(rig: &Rig<D>) -> Result<()> {
+    let (lowest, highest) = (i32::MIN as f32, i32::MAX as f32);
+    let bad_lists =
+        [[0.0, highest, 5.0], [lowest, -1.0, highest], [0.0, 300.0, 100.0], [100.0, 0.0, 1e6], [-200.0, 0.0, 400.0]];
+    let base = bf16_128().causal();
+    for case in [base.ragged(&[(130, 150), (70, 200)]).kv_lens(&[150, 200]), base.dense(3, 70, 150).kv_lens(&[150; 3])]
+    {
+        for (bad, which) in bad_lists.into_iter().flat_map(|bad| (0..3).map(move |which| (bad, which))) {
+            let mut data = Data::new(&case);
+            let Some(list) = data.kv_lens.iter_mut().chain(data.offsets.iter_mut().flatten()).nth(which) else {
+                continue;
+            };
+            list.values.iter_mut().rev().zip(bad.into_iter().rev()).for_each(|(index, bad)| *index = bad);
+            for target in &rig.targets {
+                match rig.run(target, &case, &data, |_| Ok(())) {
+                    Err(error) if is_kind(&error, ErrorKind::Invalid) => {}
+                    result => result.with_context(|| format!("with {bad:?} in list {which}"))?,
+                }
+            }
         }
     }
     Ok(())

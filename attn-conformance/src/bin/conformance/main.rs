@@ -54,16 +54,22 @@ struct Cli {
     worker: bool,
 }
 
-fn main() -> Result<ExitCode> {
-    let cli = Cli::parse();
+fn main() -> ExitCode {
+    on_best_device(&Cli::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn on_best_device(cli: &Cli) -> Result<ExitCode> {
     if !cli.cpu {
         match gpu_suite() {
-            Ok((targets, checks)) => return run(&cli, targets, &checks, "--require-gpu"),
+            Ok((targets, checks)) => return run(cli, targets, &checks, "--require-gpu"),
             Err(reason) if cli.require_gpu => return Err(reason.context("a GPU is required")),
             Err(reason) => eprintln!("no GPU check will run: {reason}"),
         }
     }
-    run(&cli, cpu_targets(), &checks(), "--cpu")
+    run(cli, cpu_targets(), &checks(), "--cpu")
 }
 
 type Suite<D> = (Vec<Target<D>>, Vec<Check<D>>);
@@ -75,7 +81,7 @@ fn gpu_suite() -> Result<Suite<attnsmith::Cuda>> {
     const SMALL_SHARED_MEMORY: usize = 101_376;
 
     let gpu = attnsmith::Cuda::new(0)?;
-    let small = gpu.clone().with_shared_memory(SMALL_SHARED_MEMORY);
+    let small = gpu.with_shared_memory(SMALL_SHARED_MEMORY);
     let targets = [
         ("tuned", &gpu, Tuned),
         ("portable", &gpu, Portable),
@@ -83,7 +89,7 @@ fn gpu_suite() -> Result<Suite<attnsmith::Cuda>> {
         ("small", &small, Portable),
     ];
     let targets = targets.map(|(name, device, implementation)| Target::new(name, device.clone(), implementation));
-    Ok((targets.into(), checks()))
+    Ok((targets.into(), attn_conformance::cuda_checks()))
 }
 
 #[cfg(not(feature = "cuda"))]
