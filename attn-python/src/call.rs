@@ -37,6 +37,10 @@ pub unsafe fn attend<'py, D: Device>(request: &Request<'py>, device: &D, threads
                 q.object.py().detach(|| plan.run(device, &inputs, outputs, workspace)).map_err(raise)
             })?;
         }
-        Ok((out.object, lse.map(|lse| lse.object), probs.map(|probs| probs.object)))
+        let out = match request.unpadded_v_dim {
+            Some(dim) => crate::host(q.object.py(), "crop_channels", (out.object, dim))?,
+            None => out.object,
+        };
+        Ok((out, lse.map(|lse| lse.object), probs.map(|probs| probs.object)))
     })
 }

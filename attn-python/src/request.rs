@@ -27,6 +27,8 @@ pub struct Request<'py> {
     params: Vec<Param<'py>>,
     pub options: Options,
     pub return_lse: bool,
+    /// The channels of the output to keep, if `v` has been padded.
+    pub unpadded_v_dim: Option<usize>,
 }
 
 impl<'py> Request<'py> {
@@ -48,32 +50,58 @@ impl<'py> Request<'py> {
             alibi_slopes: args.list(place, "alibi_slopes", DType::F32)?,
             params: expressions::read_params(place, &args.next()?, &args.next()?, &args.next()?)?,
             options: Options::new()
-                .layout(args.named::<Layout>("layout")?)
+                .layout(args.named::<Layout>("layout", "BNSD")?)
                 .causal(args.value("causal")?)
                 .align(args.align()?)
-                .scale(args.value::<Option<f32>>("scale")?)
                 .softcap(args.value::<Option<f32>>("softcap")?)
                 .window_left(args.window("window_left")?)
                 .window_right(args.window("window_right")?)
                 .true_hides(args.value("true_hides")?)
                 .return_probs(args.value("return_probs")?),
             return_lse: args.value("return_lse")?,
+            unpadded_v_dim: None,
         };
-        let implementation = args.named::<Implementation>("implementation")?;
+        let implementation = args.named::<Implementation>("implementation", "auto")?;
+        let scale: Option<f32> = args.value("scale")?;
         let custom = expressions::parse(args.value("score")?, args.value("mask")?, &request.params)?;
-        request.options = request.options.implementation(implementation).with_custom(custom);
+        request.options = request.options.implementation(implementation).scale(scale).with_custom(custom);
         if request.q_offsets.is_some() != request.kv_offsets.is_some() {
             return Err(invalid("`q_offsets` and `kv_offsets` go together; pass both or neither"));
         }
-        // A GPU's tiled kernels need aligned rows, and a copy costs far less than going without them.
+        // A copy costs far less than going without a GPU's tiled kernels.
         let is_tiled =
-            place != Place::Cpu && request.q.dtype != DType::F32 && implementation != Implementation::Reference;
+            place != Place::Cpu && request.q.dtype.size() == 2 && implementation != Implementation::Reference;
+        if is_tiled {
+            request.pad_channels(scale)?;
+        }
         for tensor in [&mut request.q, &mut request.k, &mut request.v] {
             if !tensor.has_dense_rows() || (is_tiled && !tensor.has_aligned_rows()) {
                 tensor.copy()?;
             }
         }
         Ok(request)
+    }
+
+    /// Adds channels of zeros, which change no score, until the rows are whole pieces of 16 bytes.
+    fn pad_channels(&mut self, scale: Option<f32>) -> PyResult<()> {
+        let dims = [&self.q, &self.k, &self.v].map(|tensor| tensor.shape.last().copied().unwrap_or(0));
+        let [qk_dim, k_dim, v_dim] = dims;
+        // A faulty call is to be refused as it was made.
+        if (qk_dim | v_dim).is_multiple_of(8) || qk_dim != k_dim || dims.contains(&0) {
+            return Ok(());
+        }
+        for ((name, tensor), dim) in [("q", &mut self.q), ("k", &mut self.k), ("v", &mut self.v)].into_iter().zip(dims)
+        {
+            if !dim.is_multiple_of(8) {
+                let padded =
+                    crate::host(tensor.object.py(), "pad_channels", (&tensor.object, dim.next_multiple_of(8)))?;
+                *tensor = Tensor::read(name, padded)?;
+            }
+        }
+        let unpadded = (qk_dim as f64).sqrt().recip() as f32;
+        self.options = std::mem::take(&mut self.options).scale(scale.unwrap_or(unpadded));
+        self.unpadded_v_dim = Some(v_dim).filter(|dim| !dim.is_multiple_of(8));
+        Ok(())
     }
 
     /// The tensors whose shapes and types a plan depends on, each in its fixed place.
@@ -149,13 +177,17 @@ impl<'py> Arguments<'py> {
         })
     }
 
-    fn named<T: FromStr<Err = UnknownName>>(&mut self, name: &str) -> PyResult<T> {
-        self.value::<Bound<'py, PyString>>(name)?.to_str()?.parse().map_err(invalid)
+    /// `usual` spells the default, which is then not parsed.
+    fn named<T: FromStr<Err = UnknownName> + Default>(&mut self, name: &str, usual: &str) -> PyResult<T> {
+        match self.value::<Bound<'py, PyString>>(name)?.to_str()? {
+            text if text == usual => Ok(T::default()),
+            text => text.parse().map_err(invalid),
+        }
     }
 
     /// A name, and then an offset that takes its place if there is one.
     fn align(&mut self) -> PyResult<Align> {
-        let (named, offset) = (self.named("align")?, self.value::<Option<i32>>("align")?);
+        let (named, offset) = (self.named("align", "bottom_right")?, self.value::<Option<i32>>("align")?);
         Ok(offset.map_or(named, Align::Offset))
     }
 

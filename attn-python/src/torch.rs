@@ -9,7 +9,7 @@ use pyo3::exceptions::{PyNotImplementedError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::{IntoPyDict, PyDict, PyList, PyTuple};
 
 use crate::error::{invalid, raise};
 
@@ -184,8 +184,9 @@ impl<'py> Tensor<'py> {
 
     fn allocate(&self, dtype: Option<&Py<PyAny>>, shape: &[usize]) -> PyResult<Bound<'py, PyAny>> {
         let py = self.object.py();
-        let keywords = dtype.map(|dtype| pyo3::types::IntoPyDict::into_py_dict([(intern!(py, "dtype"), dtype)], py));
-        self.object.call_method(intern!(py, "new_empty"), (PyTuple::new(py, shape)?,), keywords.transpose()?.as_ref())
+        let keywords = dtype.map(|dtype| [(intern!(py, "dtype"), dtype)].into_py_dict(py)).transpose()?;
+        // torch parses the lengths as separate arguments faster than as one tuple.
+        self.object.call_method(intern!(py, "new_empty"), PyTuple::new(py, shape)?, keywords.as_ref())
     }
 
     /// The tensor as an input.

@@ -5,15 +5,11 @@ from typing import Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from typing_extensions import Unpack
 
 from attnsmith import _native, _op
 
 Param = Tensor | bool | int | float
-
-# A GPU's tiled kernels read rows in pieces of this many 16-bit elements.
-CHANNEL_GROUP = 8
 
 
 class Options(TypedDict, total=False):
@@ -108,13 +104,8 @@ def attention(  # type: ignore[misc]  # The overloads' keywords are these, which
         The output, in the type and layout of `q`; or a tuple of it, the LSE and the weights, as far as they are asked
         for. A query that sees no key gets zeros, and an LSE of -inf.
     """
-    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
-        require_tensors(q=q, k=k, v=v)
-    v_dim = None
-    if q.is_cuda and q.dim() and v.dim() and (q.size(-1) % CHANNEL_GROUP or v.size(-1) % CHANNEL_GROUP):
-        q, k, v, scale, v_dim = _pad_channels(q, k, v, scale)
     names, tensors, scalars = _split_params(params) if params else ([], [], [])
-    out, lse, probs = _op.run(
+    args = (
         q,
         k,
         v,
@@ -132,7 +123,6 @@ def attention(  # type: ignore[misc]  # The overloads' keywords are these, which
         causal,
         align if isinstance(align, str) else "top_left",
         None if isinstance(align, str) else _not_none("align", align),
-        scale,
         softcap,
         window_left,
         window_right,
@@ -140,11 +130,11 @@ def attention(  # type: ignore[misc]  # The overloads' keywords are these, which
         return_probs,
         return_lse,
         implementation,
+        scale,
         score,
         mask if isinstance(mask, str) else None,
     )
-    if v_dim is not None:
-        out = out[..., :v_dim].contiguous()
+    out, lse, probs = _op.run(args)
     if lse is None and probs is None:
         return out
     return tuple(result for result in (out, lse, probs) if result is not None)
@@ -170,18 +160,6 @@ def _not_none(name: str, value: int | None) -> int:
     if value is None:
         raise TypeError(f"`{name}` must be a name or an integer, not None")
     return value
-
-
-def _pad_channels(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None
-) -> tuple[Tensor, Tensor, Tensor, float | None, int | None]:
-    """Adds channels of zeros, which change no score, so that a tiled kernel serves the call. Also gives V's own dim."""
-    qk_dim, v_dim = q.size(-1), v.size(-1)
-    # float32 has no tiled kernel, and a faulty call is to be refused as it was made.
-    if q.element_size() != 2 or k.shape[-1:] != (qk_dim,) or qk_dim == 0:
-        return q, k, v, scale, None
-    q, k, v = (pad(t, (0, -t.size(-1) % CHANNEL_GROUP)) if t.size(-1) % CHANNEL_GROUP else t for t in (q, k, v))
-    return q, k, v, qk_dim**-0.5 if scale is None else scale, v_dim
 
 
 def _split_params(params: Mapping[str, Param]) -> tuple[list[str], list[Tensor], list[Param]]:

@@ -28,6 +28,15 @@ def note_slow_compile(kernel: str, seconds: float) -> None:
         )
 
 
+def pad_channels(tensor: torch.Tensor, dim: int) -> torch.Tensor:
+    """The tensor with zeros added to its last axis, up to `dim`."""
+    return torch.nn.functional.pad(tensor, (0, dim - tensor.size(-1)))
+
+
+def crop_channels(tensor: torch.Tensor, dim: int) -> torch.Tensor:
+    return tensor[..., :dim].contiguous()
+
+
 def openmp_address() -> int | None:
     """Where `GOMP_parallel` is, if torch's threads are OpenMP's."""
     with contextlib.suppress(OSError, AttributeError):

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import _C, Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from attnsmith import _native
 
@@ -15,11 +16,11 @@ Results = tuple[Tensor, Tensor | None, Tensor | None]
 SCHEMA = """(
     Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? key_padding, Tensor? q_offsets, Tensor? kv_offsets,
     Tensor? kv_lens, Tensor? sinks, Tensor? alibi_slopes, str[] param_names, Tensor[] param_tensors,
-    Scalar[] param_scalars, str layout, bool causal, str align, SymInt? align_offset, float? scale, float? softcap,
+    Scalar[] param_scalars, str layout, bool causal, str align, SymInt? align_offset, float? softcap,
     SymInt? window_left, SymInt? window_right, bool true_hides, bool return_probs, bool return_lse,
-    str implementation, str? score_expression, str? mask_expression
+    str implementation, float? scale, str? score_expression, str? mask_expression
 ) -> (Tensor, Tensor, Tensor)"""
-LAYOUT, RETURN_PROBS, RETURN_LSE = 13, 22, 23
+TENSOR_ARGUMENTS, LAYOUT, RETURN_PROBS, RETURN_LSE = 12, 13, 21, 22
 
 NO_GRADIENTS = (
     "attnsmith has no backward pass, so it can't give gradients; "
@@ -27,19 +28,19 @@ NO_GRADIENTS = (
 )
 
 
-def run(*args: Any) -> Results:
+def run(args: tuple[Any, ...]) -> Results:
     """Runs the op. Its dispatch costs more than a whole decode call, so it is used only where something observes it."""
-    if not torch.compiler.is_compiling():
+    if not is_compiling():
         if forward_ad._current_level >= 0:
             _refuse_tangents(args)
-        if torch._C._get_tracing_state():
+        if _C._is_tracing():
             raise NotImplementedError("torch.jit.trace can't record attnsmith; use torch.compile or torch.export")
         is_observed = (
-            torch._C._len_torch_dispatch_stack()
-            or torch._C._is_torch_function_mode_enabled()
-            or torch._C._are_functorch_transforms_active()
+            _C._len_torch_dispatch_stack()
+            or _C._is_torch_function_mode_enabled()
+            or _C._are_functorch_transforms_active()
         )
-        if not is_observed and _native.all_plain(args):
+        if not is_observed and _native.all_plain(args[:TENSOR_ARGUMENTS]):
             return _native.attend(args)
     out, lse, probs = torch.ops.attnsmith.attention.default(*args)
     return out, lse if args[RETURN_LSE] else None, probs if args[RETURN_PROBS] else None

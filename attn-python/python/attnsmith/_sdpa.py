@@ -62,6 +62,8 @@ def refuse_dropout(dropout_p: float) -> None:
 
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The tensors as torch's attention would cast them under `torch.autocast`."""
+    if not torch._C._is_any_autocast_enabled():
+        return q, k, v
     device = "cuda" if q.is_cuda else "cpu"
     if not torch.is_autocast_enabled(device):
         return q, k, v
