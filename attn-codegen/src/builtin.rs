@@ -31,7 +31,8 @@ impl Builtin<'_> {
         let cuda = if self.cuda { Cuda::Embed(output.precompile()) } else { Cuda::Omit };
         let kernels = kernel_set(&entries, cuda).map_err(BuildError)?;
         let modules = specs.iter().map(|spec| spec.module_with(quote! { use super::kernels; }));
-        output.write("specs.rs", quote!(#(#modules)* pub(crate) #kernels))?;
+        // Without a head-dim feature there are no rows to use the kernels' list.
+        output.write("specs.rs", quote!(#(#modules)* #[allow(dead_code)] pub(crate) #kernels))?;
         let loops = cpu::loops(self.head_dims);
         output
             .write("cpu_loops.rs", quote!(pub static CPU_LOOPS: &::attnsmith::__private::runtime::cpu::Loops = #loops;))
