@@ -6,6 +6,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::tools::{output, run};
+
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// The program that stands for a user's. Its manifest is written here, for each way to get attnsmith.
@@ -102,7 +104,7 @@ fn consume(route: &Route, root: &Path, scratch: &Path) -> Result<()> {
     for (file, text) in CONSUMER.into_iter().chain([("Cargo.toml", manifest.as_str())]) {
         fs::write(folder.join(file), text)?;
     }
-    let printed = run(cargo(root, scratch).arg("run").current_dir(folder))?;
+    let printed = output(cargo(root, scratch).arg("run").current_dir(folder))?;
     ensure!(printed.trim() == *expected, "it printed `{}`, not `{expected}`", printed.trim());
     Ok(())
 }
@@ -115,12 +117,4 @@ fn cargo(root: &Path, scratch: &Path) -> Command {
     cargo.envs([("CARGO_PROFILE_DEV_OPT_LEVEL", "0"), ("CARGO_PROFILE_DEV_DEBUG", "false")]);
     cargo.env("ATTN_NVRTC", scratch.join("no-such-library")).env_remove("ATTN_CUDA_ARCHS");
     cargo
-}
-
-/// What the command prints, if it succeeds.
-fn run(command: &mut Command) -> Result<String> {
-    let output = command.stderr(std::process::Stdio::inherit()).output();
-    let output = output.with_context(|| format!("can't start {:?}", command.get_program()))?;
-    ensure!(output.status.success(), "{command:?} ended with {}", output.status);
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }

@@ -1,0 +1,33 @@
+//! The shared cases: files with expected results from other sources, kept outside the repository.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+use crate::tools::{Python, cargo, root, run, target_dir};
+
+/// The folders whose features attnsmith has.
+pub const GROUPS: [&str; 5] = ["dense", "real", "invalid", "variants", "onnx"];
+
+pub fn folder() -> Result<PathBuf> {
+    let folder = root().join(std::env::var_os("ATTN_CASES").unwrap_or("../shared/cases".into()));
+    ensure!(
+        folder.join("check.py").exists(),
+        "{} has no check.py; name the cases' folder in ATTN_CASES",
+        folder.display()
+    );
+    Ok(folder)
+}
+
+pub fn check() -> Result<()> {
+    let (folder, python) = (folder()?, Python::with(&["numpy"])?);
+    // With these arguments the features are those of `cargo test --workspace`, so its build serves.
+    run(&mut cargo("test --quiet --workspace --no-run"))?;
+    for implementation in ["auto", "portable", "reference"] {
+        let program = format!("{:?} --implementation {implementation}", target_dir().join("debug/attnsmith"));
+        let mut check = python.interpreter();
+        check.arg(folder.join("check.py")).args(GROUPS.map(|group| folder.join(group)));
+        run(check.args(["--device", "cpu", "--command", &program]))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,76 @@
+//! Runs programs, and installs those that a bare machine lacks.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+/// The workspace.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
+}
+
+/// Where Cargo puts what it builds.
+pub fn target_dir() -> PathBuf {
+    root().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+/// A command that runs in the workspace.
+pub fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(root());
+    command
+}
+
+/// `arguments` are divided at spaces.
+pub fn cargo(arguments: &str) -> Command {
+    let mut cargo = command(env!("CARGO"));
+    cargo.args(arguments.split(' '));
+    cargo
+}
+
+pub fn run(command: &mut Command) -> Result<()> {
+    output(command.stdout(Stdio::inherit())).map(drop)
+}
+
+/// What the command prints, if it succeeds.
+pub fn output(command: &mut Command) -> Result<String> {
+    let output = command.stderr(Stdio::inherit()).output();
+    let output = output.with_context(|| format!("can't start {:?}", command.get_program()))?;
+    let words = std::iter::once(command.get_program()).chain(command.get_args()).map(OsStr::to_string_lossy);
+    ensure!(output.status.success(), "`{:.160}` ended with {}", words.collect::<Vec<_>>().join(" "), output.status);
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// Installs a component of the Rust toolchain, unless its Cargo subcommand already works.
+pub fn require_component(component: &str, subcommand: &str) -> Result<()> {
+    let is_present = output(cargo(subcommand).arg("--version")).is_ok();
+    if is_present { Ok(()) } else { run(command("rustup").args(["component", "add", component])) }
+}
+
+/// The checks' own virtual environment: `.tools/venv`, or the one that `ATTN_VENV` names.
+pub struct Python(PathBuf);
+
+impl Python {
+    /// Makes the environment if need be, and installs the requirements that it doesn't yet meet.
+    pub fn with(requirements: &[&str]) -> Result<Self> {
+        let folder = root().join(std::env::var_os("ATTN_VENV").unwrap_or(".tools/venv".into()));
+        let python = Self(folder.join("bin/python"));
+        if !folder.join("bin/pip").exists() {
+            run(command("python3").args(["-m", "venv"]).arg(&folder))?;
+        }
+        run(python.module("pip").args(["install", "--quiet", "--disable-pip-version-check"]).args(requirements))?;
+        Ok(python)
+    }
+
+    pub fn interpreter(&self) -> Command {
+        command(&self.0)
+    }
+
+    pub fn module(&self, name: &str) -> Command {
+        let mut python = self.interpreter();
+        python.args(["-m", name]);
+        python
+    }
+}
