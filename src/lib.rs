@@ -105,6 +105,10 @@ pub mod specs {
 #[doc = include_str!("../docs/custom-variants.md")]
 struct CustomVariantsPage;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rust.md")]
+struct RustPage;
+
 /// For generated code and attnsmith's own tools. It changes without notice.
 #[doc(hidden)]
 pub mod __private {

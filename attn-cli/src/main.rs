@@ -18,6 +18,7 @@ mod run;
 mod spec_file;
 mod tensor_file;
 mod warm;
+mod warnings;
 mod workload;
 
 use std::io;
@@ -64,6 +65,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    warnings::show();
     let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     match dispatch(Cli::parse()) {
         Err(error) if !error.downcast_ref().is_some_and(is_closed_pipe) => {

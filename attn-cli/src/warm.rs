@@ -46,6 +46,7 @@ impl OnDevice for Warm {
         });
         bar.finish_and_clear();
         result?;
+        ensure!(!crate::warnings::any(), "some kernels are not in the cache; see the warnings above");
         let remark = if is_cpu(device) { "; a CPU has nothing to compile" } else { "" };
         say!("{} keys are ready on {} after {:.1?}{remark}", keys.len(), device.name(), start.elapsed());
         Ok(())

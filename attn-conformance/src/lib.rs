@@ -11,6 +11,8 @@ mod judge;
 mod masks;
 mod memory;
 mod rig;
+#[cfg(test)]
+mod sensitivity;
 mod staged;
 
 #[cfg(feature = "cuda")]

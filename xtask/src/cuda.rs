@@ -60,7 +60,13 @@ fn all_kernels() -> Result<Vec<Kernel>> {
     Ok(all)
 }
 
-/// Each kernel for each of its architectures.
+/// Each kernel for each of its architectures. An f16 kernel differs from its bf16 twin only in the names of a few
+/// instructions, so its first architecture is enough.
 fn jobs(kernels: &[Kernel]) -> Vec<(&Kernel, &'static str)> {
-    kernels.iter().flat_map(|kernel| kernel.archs.iter().map(move |&arch| (kernel, arch))).collect()
+    let has_twin = |kernel: &Kernel| {
+        let twin = kernel.name.replacen("_f16_", "_bf16_", 1);
+        twin != kernel.name && kernels.iter().any(|other| other.name == twin)
+    };
+    let archs = |kernel: &Kernel| if has_twin(kernel) { &kernel.archs[..1] } else { kernel.archs };
+    kernels.iter().flat_map(|kernel| archs(kernel).iter().map(move |&arch| (kernel, arch))).collect()
 }
