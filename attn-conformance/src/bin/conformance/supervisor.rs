@@ -87,7 +87,9 @@ impl Worker {
         let (mut step, mut patience) = ("starting".to_owned(), host_patience);
         loop {
             let left = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
-            let line = match self.replies.recv_timeout(patience.min(left)) {
+            let wait = patience.min(left);
+            let reply = if wait.is_zero() { Err(RecvTimeoutError::Timeout) } else { self.replies.recv_timeout(wait) };
+            let line = match reply {
                 Ok(line) => line,
                 Err(RecvTimeoutError::Timeout) if left < patience => return Outcome::OutOfTime,
                 Err(RecvTimeoutError::Timeout) => return Outcome::Fatal(format!("{step}: hung for {patience:?}")),
