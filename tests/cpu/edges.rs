@@ -11,7 +11,7 @@ fn around(edges: &[usize]) -> Vec<usize> {
 #[test]
 fn rows_around_strips_bands_and_blocks() {
     for (dtype, causal) in TYPES.into_iter().zip([true, false, true]) {
-        for q_len in around(&[2, 5, 8, 12, BAND_ROWS, 2 * BAND_ROWS, 4 * BAND_ROWS, 8 * BAND_ROWS]) {
+        for q_len in around(&[2, 5, 12, 16, BAND_ROWS, 2 * BAND_ROWS, 4 * BAND_ROWS, 16 * BAND_ROWS]) {
             Case { dtype, causal, ..Case::new([2, 2], [q_len, 150], 64) }.check();
         }
     }
@@ -32,7 +32,7 @@ fn keys_around_vectors_panels_tiles_and_splits() {
 fn head_dims_that_are_specialised_whole_vectors_or_neither() {
     let equal = [1, 2, 3, 7, 8, 15, 16, 17, 24, 33, 40, 72, 80, 96, 127, 128, 256, 1023, 1024].map(|dim| [dim; 2]);
     for dims in equal.into_iter().chain([[192, 128], [64, 5], [6, 64], [64, 160]]) {
-        for (dtype, q_len) in TYPES.into_iter().flat_map(|dtype| [(dtype, 1), (dtype, 13)]) {
+        for (dtype, q_len) in TYPES.into_iter().flat_map(|dtype| [(dtype, 1), (dtype, 11)]) {
             Case { dtype, dims, ..Case::new([4, 2], [q_len, 139], 0) }.check();
         }
     }
@@ -57,6 +57,13 @@ fn ragged_batches_mix_prefill_decoding_and_empty_sequences() {
                 Case { dtype, causal, ..Case::ragged([4, 2], sequences, 64) }.check();
             }
         }
+    }
+}
+
+#[test]
+fn a_few_blocks_over_many_keys_are_split_too() {
+    for (dtype, heads, q_len) in [(TYPES[0], [71, 1], 1), (TYPES[2], [2, 1], 70)] {
+        Case { dtype, causal: true, ..Case::new(heads, [q_len, 1800], 16) }.check();
     }
 }
 

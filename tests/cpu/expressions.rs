@@ -16,7 +16,7 @@ attnsmith::attention! {
         let bucket = (far.ln() * 2.0).floor() as i32;
         let shaped = if flip && kv_pos % period == 0 { -score } else { (score * gain).tanh() };
         let decay = (-far.sqrt() / 4.0).exp().max(0.25).min(0.75) + (far < 9.0) as i32 as f32 * score.abs();
-        shaped * decay + table[head][bucket] - table[batch][order[kv_pos] / period]
+        shaped * decay + table[head][bucket] - table[batch + kv_pos % 2][order[kv_pos] / period]
     },
     mask: (-(q_idx - kv_pos)).max(-7).min(q_len) != 3 && (order[kv_pos] <= kv_len - 9 || kv_pos * 2 < q_idx),
 }
@@ -54,7 +54,8 @@ fn every_operation_means_what_it_does_in_rust() {
         let far = f64::from((at.q_pos - at.kv_pos).abs() + 1);
         let shaped = if at.kv_pos % 23 == 0 { -score } else { (score * 0.5).tanh() };
         let decay = (-far.sqrt() / 4.0).exp().clamp(0.25, 0.75) + f64::from(far < 9.0) * score.abs();
-        shaped * decay + entry(at.head, (far.ln() * 2.0) as i32) - entry(at.batch, order[at.kv_pos as usize] / 23)
+        shaped * decay + entry(at.head, (far.ln() * 2.0) as i32)
+            - entry(at.batch + at.kv_pos % 2, order[at.kv_pos as usize] / 23)
     };
     let visible = |at: Site| {
         (at.kv_pos - at.q_idx).clamp(-7, at.q_len) != 3

@@ -7,7 +7,7 @@ use attn_spec::limits::MAX_RANK;
 
 use super::isa::{per_isa, with_float};
 use super::loops::TILE_KEYS;
-use super::stage::{ScoreRow, Stored};
+use super::stage::{Param, ScoreRow, Stored};
 use super::{Isa, math};
 
 /// A node's value at each key, as bits. A bool is 0 or 1.
@@ -24,8 +24,18 @@ struct Step {
     per_key: bool,
     /// Whether that one value must be repeated for every key.
     repeated: bool,
-    /// For a load whose only changing index is the key's position, that index's axis.
-    key_axis: Option<usize>,
+    access: Access,
+}
+
+/// How a load's index changes from key to key.
+#[derive(Clone, Copy, Debug)]
+enum Access {
+    /// On this axis only, where it is the key's position.
+    Run(usize),
+    /// On this axis only.
+    Line(usize),
+    /// In any way, or the step is not a load.
+    Scattered,
 }
 
 /// An expression, prepared for tiles.
@@ -39,13 +49,17 @@ impl Evaluator {
         let mut steps: Vec<Step> = Vec::new();
         for (id, (&node, varies)) in expr.nodes().iter().zip(expr.variation()).enumerate() {
             let per_row = varies.query || node == Node::Var(Var::Head) || node.operands().any(|id| steps[id].per_row);
-            let key_axis = expr.key_axis(id);
-            if varies.key && key_axis.is_none() {
+            let changing: Vec<_> = node.operands().enumerate().filter(|&(_, id)| steps[id].per_key).collect();
+            let access = match (node, &changing[..]) {
+                (Node::Load(..), &[(axis, _)]) => expr.key_axis(id).map_or(Access::Line(axis), Access::Run),
+                _ => Access::Scattered,
+            };
+            if varies.key && matches!(access, Access::Scattered) {
                 node.operands().for_each(|id| steps[id].repeated = !steps[id].per_key);
             }
             let operand_type = expr.type_of(node.operands().next().unwrap_or(id));
             let repeated = id == expr.root() && !varies.key;
-            steps.push(Step { node, operand_type, per_row, per_key: varies.key, repeated, key_axis });
+            steps.push(Step { node, operand_type, per_row, per_key: varies.key, repeated, access });
         }
         Self { steps }
     }
@@ -142,10 +156,10 @@ fn compute(step: &Step, row: &ScoreRow<'_>, scores: &[f32], operands: &[Register
                 *out = first.wrapping_add(key as i32).lane();
             }
         }
-        Node::Load(slot, DType::Bool, index) => load::<bool>(row, slot, index, step.key_axis, operands, out),
-        Node::Load(slot, DType::I32, index) => load::<i32>(row, slot, index, step.key_axis, operands, out),
+        Node::Load(slot, DType::Bool, index) => load::<bool>(row, slot, index, step.access, operands, out),
+        Node::Load(slot, DType::I32, index) => load::<i32>(row, slot, index, step.access, operands, out),
         Node::Load(slot, dtype, index) => {
-            with_float!(dtype, T => load::<T>(row, slot, index, step.key_axis, operands, out));
+            with_float!(dtype, T => load::<T>(row, slot, index, step.access, operands, out));
         }
         Node::Unary(op, a) => unary(op, step.operand_type, &operands[a], out),
         Node::Binary(op, a, b) if step.operand_type == Type::Float => on_floats(op, &operands[a], &operands[b], out),
@@ -170,21 +184,32 @@ fn load<T: Stored<Value: Lane>>(
     row: &ScoreRow<'_>,
     slot: usize,
     index: [Option<Id>; MAX_RANK],
-    key_axis: Option<usize>,
+    access: Access,
     operands: &[Register],
     out: &mut [u32],
 ) {
     let tensor = row.tensor::<T>(slot);
-    let [a, b, c, d] = index.map(|id| id.map_or(&[0; TILE_KEYS], |id| &operands[id]));
-    match key_axis {
-        Some(axis) => {
-            let values = tensor.along([a[0], b[0], c[0], d[0]].map(i32::from_lane), axis, out.len());
+    let indices = index.map(|id| id.map_or(&[0; TILE_KEYS], |id| &operands[id]));
+    let first = indices.map(|register| i32::from_lane(register[0]));
+    match access {
+        Access::Run(axis) => {
+            let values = tensor.along(first, axis, out.len());
             for (out, value) in out.iter_mut().zip(&values) {
                 *out = value.lane();
             }
         }
-        None => lanewise!(out, i32, |a, b, c, d| tensor.at([a, b, c, d])),
+        Access::Line(axis) => {
+            let (line, position) = (tensor.line(first, axis), indices[axis]);
+            lanewise!(out, i32, |position| line.at([position, 0, 0, 0]));
+        }
+        Access::Scattered => scattered(&tensor, indices, out),
     }
+}
+
+/// Out of line, since vectors don't speed it up.
+#[inline(never)]
+fn scattered<T: Stored<Value: Lane>>(tensor: &Param<'_, T>, [a, b, c, d]: [&Register; MAX_RANK], out: &mut [u32]) {
+    lanewise!(out, i32, |a, b, c, d| tensor.at([a, b, c, d]));
 }
 
 #[inline(always)]

@@ -17,7 +17,7 @@ use crate::call::Operand;
 use crate::shape::Shape;
 
 /// With more rows than this to a KV head, packing K and V pays for itself.
-const MOST_DIRECT_ROWS: usize = 12;
+const MOST_DIRECT_ROWS: usize = 16;
 
 /// The loops that a plan runs.
 #[derive(Clone, Copy, Debug)]

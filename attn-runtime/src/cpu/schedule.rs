@@ -10,9 +10,10 @@ use super::loops::{BAND_ROWS, TILE_KEYS};
 use crate::indices::Sequence;
 use crate::plan::Problem;
 
-/// Block heights. The first keeps its rows of Q and of the output, and a tile, in a 512 KB cache at head dim 128. The
-/// others copy K and V more often, and are for problems that would leave threads idle.
-const BLOCK_ROWS: [usize; 3] = [8 * BAND_ROWS, 4 * BAND_ROWS, 2 * BAND_ROWS];
+/// Block heights. Lower ones copy K and V more often, and are for problems that would leave threads idle.
+const BLOCK_ROWS: [usize; 4] = [16 * BAND_ROWS, 8 * BAND_ROWS, 4 * BAND_ROWS, 2 * BAND_ROWS];
+/// The highest blocks are for head dims that sum to this at most, so that their rows stay in a 512 KB cache.
+const NARROW_DIMS: usize = 128;
 /// With this many tasks a thread, waiting for the last costs less than smaller blocks would.
 const TASKS_PER_THREAD: usize = 6;
 /// Keys are split until there are this many tasks. It ignores the thread count, so that results do too.
@@ -20,6 +21,8 @@ const SPLIT_TASKS: usize = 64;
 /// A schedule that splits keys has fewer blocks than this.
 pub const MAX_SPLIT_BLOCKS: usize = 2 * SPLIT_TASKS;
 const MIN_SPLIT_KEYS: usize = 2 * TILE_KEYS;
+/// A split also has this many keys for each row of its KV head, so that prefill keeps its higher blocks.
+const MIN_SPLIT_KEYS_PER_ROW: usize = 4;
 /// The multiply-adds that pay for waking a thread.
 const WORK_PER_THREAD: usize = 1 << 18;
 
@@ -61,16 +64,17 @@ impl Schedule {
         };
         let [.., smallest] = BLOCK_ROWS.map(with_blocks_of);
         let heads = batch.saturating_mul(kv_heads);
-        let splits = SPLIT_TASKS.div_ceil(heads).min(mean_keys / MIN_SPLIT_KEYS);
-        let schedule = if splits > 1 && mean_rows <= smallest.block_rows && !problem.return_probs {
+        let dims = shape.qk_dim + shape.v_dim;
+        let wanted = SPLIT_TASKS.div_ceil(heads.saturating_mul(mean_rows.div_ceil(smallest.block_rows)));
+        let splits = wanted.min(mean_keys / MIN_SPLIT_KEYS.max(mean_rows.saturating_mul(MIN_SPLIT_KEYS_PER_ROW)));
+        let schedule = if splits > 1 && !problem.return_probs {
             Self { splits, ..smallest }
         } else {
             let keeps_all_busy = |schedule: &Self| threads == 1 || schedule.tasks() >= TASKS_PER_THREAD * threads;
-            BLOCK_ROWS.map(with_blocks_of).into_iter().find(keeps_all_busy).unwrap_or(smallest)
+            let mut choices = BLOCK_ROWS.map(with_blocks_of).into_iter().skip(usize::from(dims > NARROW_DIMS));
+            choices.find(keeps_all_busy).unwrap_or(smallest)
         };
-        let work = [mean_rows, mean_keys.max(TILE_KEYS), shape.qk_dim + shape.v_dim]
-            .into_iter()
-            .fold(heads, usize::saturating_mul);
+        let work = [mean_rows, mean_keys.max(TILE_KEYS), dims].into_iter().fold(heads, usize::saturating_mul);
         Self { workers: threads.min(schedule.tasks()).min(work / WORK_PER_THREAD).max(1), ..schedule }
     }
 

@@ -167,11 +167,20 @@ impl<T: Stored> Param<'_, T> {
     }
 
     #[inline(never)]
-    fn gather(&self, mut index: [i32; MAX_RANK], axis: usize, values: &mut [T::Value]) {
-        for value in values {
-            *value = self.at(index);
-            index[axis] = index[axis].wrapping_add(1);
+    fn gather(&self, index: [i32; MAX_RANK], axis: usize, values: &mut [T::Value]) {
+        let line = self.line(index, axis);
+        for (step, value) in values.iter_mut().enumerate() {
+            *value = line.at([index[axis].wrapping_add(step as i32), 0, 0, 0]);
         }
+    }
+
+    /// The list that runs through `index` along one axis.
+    #[inline(always)]
+    pub(super) fn line(&self, mut index: [i32; MAX_RANK], axis: usize) -> Self {
+        index[axis] = 0;
+        let bits = self.arg.bits + (self.arg.offset(&index) * size_of::<T>()) as u64;
+        let arg = Arg { bits, strides: [self.arg.strides[axis], 0, 0, 0], last: [self.arg.last[axis], 0, 0, 0] };
+        Self { arg, marker: PhantomData }
     }
 
     #[inline(always)]

@@ -72,8 +72,15 @@ pub trait Vector: Copy {
         if count >= Self::LANES {
             return Self::load(from);
         }
-        let mut padded = [0u32; MAX_LANES];
-        from.cast::<u8>().copy_to_nonoverlapping(padded.as_mut_ptr().cast(), count * size_of::<T>());
-        Self::load(padded.as_ptr().cast::<T>())
+        Self::load(padded(from.cast(), count * size_of::<T>()).as_ptr().cast::<T>())
     }
+}
+
+/// A copy of fewer bytes than a vector has, and then zeros. Out of line, so that loops keep their registers.
+#[cold]
+#[inline(never)]
+unsafe fn padded(from: *const u8, bytes: usize) -> [u32; MAX_LANES] {
+    let mut copy = [0; MAX_LANES];
+    from.copy_to_nonoverlapping(copy.as_mut_ptr().cast(), bytes);
+    copy
 }
