@@ -1,5 +1,7 @@
 //! The instruction sets that the kernels are generated for.
 
+use std::sync::LazyLock;
+
 /// An instruction set. Each has everything that the ones before it have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Isa {
@@ -14,12 +16,24 @@ pub enum Isa {
 }
 
 impl Isa {
-    /// From the least to the best.
+    /// From the least to the most.
     pub const ALL: [Self; 4] = [Self::Portable, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
 
-    /// The best that this machine has.
+    /// Those that this machine has.
+    pub fn present() -> impl Iterator<Item = Self> {
+        Self::ALL.into_iter().take_while(|isa| isa.has_own_features())
+    }
+
+    /// The fastest that this machine has.
     pub fn best() -> Self {
-        Self::ALL.into_iter().take_while(|isa| isa.has_own_features()).last().unwrap_or(Self::Portable)
+        // CPUID takes microseconds in a virtual machine.
+        static BEST: LazyLock<Isa> = LazyLock::new(|| match Isa::present().last() {
+            // On a Xeon with AMX, the dot-product loops ran at 0.6 of the speed of the `f32` ones.
+            #[cfg(target_arch = "x86_64")]
+            Some(Isa::Avx512Bf16) if has_amx() => Isa::Avx512,
+            last => last.unwrap_or(Isa::Portable),
+        });
+        *BEST
     }
 
     /// As in kernel names.
@@ -47,6 +61,13 @@ impl Isa {
     fn has_own_features(self) -> bool {
         self == Self::Portable
     }
+}
+
+/// Whether the processor has AMX for `bf16`, which the standard library can't detect on stable Rust.
+#[cfg(target_arch = "x86_64")]
+fn has_amx() -> bool {
+    const AMX_BF16: u32 = 1 << 22;
+    std::arch::x86_64::__cpuid_count(7, 0).edx & AMX_BF16 != 0
 }
 
 /// Compiles a function once for each vector type, which its body knows as `V`. The result takes the [`Isa`] to run

@@ -50,15 +50,15 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// The processor, with the best instruction set that it has.
+    /// The processor, with the fastest instruction set that it has.
     pub fn new() -> Self {
         Self { isa: Isa::best(), team: Team::Rayon }
     }
 
-    /// The processor limited to each instruction set that it has, from the portable one to the best.
+    /// The processor limited to each instruction set that it has, from the portable one up.
     #[doc(hidden)]
     pub fn paths() -> Vec<Self> {
-        Isa::ALL.into_iter().filter(|&isa| isa <= Isa::best()).map(|isa| Self { isa, team: Team::Rayon }).collect()
+        Isa::present().map(|isa| Self { isa, team: Team::Rayon }).collect()
     }
 
     /// Uses another library's threads, and never rayon's. `run(count, worker)` must call `worker` once for each index
