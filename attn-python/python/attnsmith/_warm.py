@@ -40,7 +40,8 @@ def warm(
     pending, _host.notice_pending = _host.notice_pending, False
     try:
         for dim, dtype, variant in tqdm(combinations, desc="attnsmith", unit="kernel", disable=not progress):
-            _call_once(*((dim, dim) if isinstance(dim, int) else dim), dtype, variant, device)
+            qk_dim, v_dim = (dim, dim) if isinstance(dim, int) else dim
+            _call_once(qk_dim, v_dim, dtype, variant, device)
             kernels.append(str(explain()))
     finally:
         _host.notice_pending = pending
