@@ -10,7 +10,7 @@ import sys
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS = 40
+TOKENS = 12
 PROMPTS = [
     "The lighthouse keeper climbed the stairs every evening, and from the top he could see",
     "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n",

@@ -1,12 +1,14 @@
 //! The project's checks and chores: `cargo xtask <task>...`.
 
 mod bundle;
+mod candle;
 mod cases;
 mod cuda;
 mod lint;
 mod package;
 mod support;
 mod tools;
+mod wheel;
 
 use std::process::ExitCode;
 use std::time::Instant;
@@ -28,6 +30,8 @@ const CHECKS: &[Task] =
         ("package", "a crate outside the workspace builds from the packages and from git", || {
             package::check(tools::root())
         }),
+        ("candle", "attn-candle passes clippy and its tests, and generates the tokens of transformers", candle::check),
+        ("wheel", "pip builds the wheel from git, and the Python tests pass where it is installed", wheel::check),
     ];
 
 const CHORES: &[Task] = &[

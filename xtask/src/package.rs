@@ -76,7 +76,7 @@ fn unpack_crates(root: &Path, scratch: &Path) -> Result<String> {
 }
 
 /// The URL of a new repository that holds the working tree. Its place is fixed, as Cargo keeps a clone for each URL.
-fn commit_tree(root: &Path) -> Result<String> {
+pub fn commit_tree(root: &Path) -> Result<String> {
     let repository = root.join("target/package-check.git");
     if repository.exists() {
         fs::remove_dir_all(&repository)?;

@@ -1,16 +1,15 @@
 //! Streams a language model's greedy continuation of a prompt.
 
+mod files;
 mod llama;
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Error, Result, ensure};
 use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
 use clap::Parser;
-use hf_hub::api::sync::ApiBuilder;
 use tokenizers::Tokenizer;
 
 use crate::llama::{Config, Llama};
@@ -41,7 +40,9 @@ struct Arguments {
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
     let device = if arguments.cpu { Device::Cpu } else { Device::cuda_if_available(0)? };
-    let file = |name: &str| find(&arguments.model, name).with_context(|| format!("{}: no {name}", arguments.model));
+    let file = |name: &str| {
+        files::find(&arguments.model, name).with_context(|| format!("can't get {name} of {}", arguments.model))
+    };
     let config: Config = serde_json::from_slice(&std::fs::read(file("config.json")?)?).context("config.json")?;
     let tokenizer = Tokenizer::from_file(file("tokenizer.json")?).map_err(Error::msg).context("tokenizer.json")?;
     let prompt = tokenizer.encode(&*arguments.prompt, true).map_err(Error::msg)?.get_ids().to_vec();
@@ -73,13 +74,4 @@ fn main() -> Result<()> {
     println!();
     eprintln!("{} prompt tokens in {reading:.2?}, then {rate:.1} tokens/s on {:?}", prompt.len(), device.location());
     Ok(())
-}
-
-/// A model's file, which is downloaded unless the model is a folder.
-fn find(model: &str, name: &str) -> Result<PathBuf> {
-    let folder = Path::new(model);
-    if folder.is_dir() || folder.is_absolute() || model.starts_with('.') {
-        return Ok(folder.join(name).canonicalize()?);
-    }
-    Ok(ApiBuilder::from_env().build()?.model(model.to_owned()).get(name)?)
 }

@@ -1,0 +1,47 @@
+//! The Python package as a user gets it: built by pip from a git URL, and installed outside the checkout.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::lint::PYTHON_LIBRARIES;
+use crate::package::commit_tree;
+use crate::tools::{Python, output, root, run, target_dir};
+
+const PRINT_PACKAGES: &str = "import sysconfig; print(sysconfig.get_path('purelib'))";
+
+pub fn check() -> Result<()> {
+    let (tools, scratch) = (Python::with(&[&["pytest"][..], &PYTHON_LIBRARIES].concat())?, tempfile::tempdir()?);
+    let scratch = scratch.path();
+    // The profile and the folder of the other checks, so that their third-party crates are not built again.
+    run(tools
+        .module("pip")
+        .args(["wheel", "--no-deps", &format!("git+{}", commit_tree(root())?), "--wheel-dir"])
+        .arg(scratch)
+        .env("MATURIN_PEP517_ARGS", "--profile dev --strip")
+        .env("CARGO_TARGET_DIR", target_dir()))?;
+    let wheel = scratch.read_dir()?.next().context("pip made no wheel")??.path();
+    ensure!(wheel.to_string_lossy().contains("-cp310-abi3-"), "{} is not an abi3 wheel", wheel.display());
+
+    let environment = scratch.join("venv");
+    run(tools.module("venv").arg("--without-pip").arg(&environment))?;
+    let python = |arguments: &[&str]| {
+        let mut python = Command::new(environment.join("bin/python"));
+        python.current_dir(scratch).env_remove("PYTHONPATH").args(arguments);
+        python
+    };
+    // torch is gigabytes, so the new environment borrows the one that is already here.
+    let (borrowed, own) =
+        (output(tools.interpreter().args(["-c", PRINT_PACKAGES]))?, output(&mut python(&["-c", PRINT_PACKAGES]))?);
+    fs::write(Path::new(own.trim()).join("tools.pth"), borrowed)?;
+    let install = || python(&["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]);
+    let pytest = |selection: &[&str]| {
+        run(python(&["-m", "pytest", "--quiet"]).arg(root().join("attn-python/tests")).args(selection))
+    };
+    run(install().arg(&wheel))?;
+    pytest(&[])?;
+    run(install().args(["--upgrade", "transformers"]))?;
+    pytest(&["-k", "test_transformers"])
+}
