@@ -1,7 +1,9 @@
 //! Tiles that are skipped, run unmasked or masked.
 
+use std::time::Instant;
+
 use attn_reference::Site;
-use attnsmith::{Options, View};
+use attnsmith::{Cpu, Options, View};
 
 use crate::harness::{Case, Extras, TYPES, floats, noise, tensor};
 
@@ -107,4 +109,25 @@ fn ragged_sequences_have_their_own_cells_in_the_map() {
         visible: Some(&|at| flags[index(shape, at)]),
         ..Extras::default()
     });
+}
+
+/// Both masks show a 64th of the scores at most, so a quarter of the time leaves room for a busy machine.
+#[test]
+fn time_falls_with_the_density() {
+    let dense = Case::new([2, 1], [480, 1 << 15], 16);
+    let qkv = dense.qkv(&Extras::default());
+    let time = |case: &Case, extras: &Extras<'_>| {
+        let once = |_| {
+            let start = Instant::now();
+            case.run(&Cpu::new().with_team(1, |_, worker| worker(0)), &qkv, extras);
+            start.elapsed()
+        };
+        (0..5).map(once).min().unwrap()
+    };
+    let padding: Vec<bool> = (0..1 << 15).map(|key| key / 128 % 64 == 9).collect();
+    let padded = Extras { key_padding: Some(View::new(&padding, &[1, 1 << 15]).unwrap()), ..Extras::default() };
+    let windowed = Case { causal: true, window: [Some(255), None], ..dense.clone() };
+    let limit = time(&dense, &Extras::default()) / 4;
+    assert!(time(&windowed, &Extras::default()) < limit, "intervals skip too little");
+    assert!(time(&dense, &padded) < limit, "the block map skips too little");
 }
