@@ -11,8 +11,8 @@ use fastrand::Rng;
 
 use crate::host::Host;
 
-/// An expression, and the same as a function of the parameters.
-type Twice<F> = Option<(&'static str, F)>;
+type ScoreFn = fn(&[Host], Site, f64) -> f64;
+type MaskFn = fn(&[Host], Site) -> bool;
 
 #[derive(Debug)]
 pub struct CustomVariant {
@@ -20,8 +20,9 @@ pub struct CustomVariant {
     pub params: &'static [&'static str],
     /// The parameters' values, for a batch, head count and lengths.
     pub values: fn([usize; 4], &mut Rng) -> Vec<Host>,
-    pub score: Twice<fn(&[Host], Site, f64) -> f64>,
-    pub mask: Twice<fn(&[Host], Site) -> bool>,
+    /// The expression, and the same as a function of the parameters.
+    pub score: Option<(&'static str, ScoreFn)>,
+    pub mask: Option<(&'static str, MaskFn)>,
 }
 
 impl CustomVariant {
