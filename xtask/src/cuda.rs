@@ -43,7 +43,7 @@ fn compiler() -> Result<&'static Compiler> {
     Ok(Compiler::load()?)
 }
 
-/// Of every spec file, whatever the Cargo features.
+/// Of every spec file, whatever the Cargo features. `ATTN_KERNELS` narrows them, for work on a few.
 fn all_kernels() -> Result<Vec<Kernel>> {
     let mut keys = HashSet::new();
     for folder in SPEC_FOLDERS {
@@ -56,7 +56,9 @@ fn all_kernels() -> Result<Vec<Kernel>> {
     }
     let mut all: Vec<Kernel> = keys.iter().flat_map(kernels).collect();
     all.sort_by(|a, b| a.name.cmp(&b.name));
-    ensure!(!all.is_empty(), "the specs have no CUDA kernel");
+    let wanted = std::env::var("ATTN_KERNELS").unwrap_or_default();
+    all.retain(|kernel| kernel.name.contains(&wanted));
+    ensure!(!all.is_empty(), "no kernel's name contains `{wanted}`");
     Ok(all)
 }
 
