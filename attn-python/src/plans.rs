@@ -38,9 +38,14 @@ impl<D: Device> AnyPlan for Plan<D> {
     }
 }
 
+struct Entry {
+    signature: Signature,
+    plan: Box<dyn AnyPlan>,
+}
+
 thread_local! {
     /// The latest is first.
-    static RECENT: RefCell<VecDeque<Rc<(Signature, Box<dyn AnyPlan>)>>> = RefCell::default();
+    static RECENT: RefCell<VecDeque<Rc<Entry>>> = RefCell::default();
 }
 
 /// Calls `with` on the plan for a request. `threads` is the CPU's count, on which a workspace's size depends.
@@ -54,19 +59,20 @@ pub fn with_plan<D: Device, R>(
     let tensors = request.tensors().map(|tensor| tensor.map(|t| (t.dtype, t.shape.clone(), t.has_aligned_rows())));
     let signature =
         Signature { place: request.q.place, threads, options: request.options.clone(), tensors: tensors.collect() };
-    let known = RECENT.with_borrow_mut(|recent| recent.remove(recent.iter().position(|entry| entry.0 == signature)?));
+    let known =
+        RECENT.with_borrow_mut(|recent| recent.remove(recent.iter().position(|entry| entry.signature == signature)?));
     let entry = match known {
         Some(entry) => entry,
         None => {
             let plan: Box<dyn AnyPlan> = Box::new(plan(request.q.object.py(), device, &request.options, inputs)?);
-            Rc::new((signature, plan))
+            Rc::new(Entry { signature, plan })
         }
     };
     RECENT.with_borrow_mut(|recent| {
         recent.truncate(KEPT - 1);
         recent.push_front(entry.clone());
     });
-    let plan: &dyn Any = &*entry.1;
+    let plan: &dyn Any = &*entry.plan;
     with(plan.downcast_ref().expect("a signature's place fixes the kind of its plan"))
 }
 
@@ -88,5 +94,5 @@ fn plan<D: Device>(py: Python<'_>, device: &D, options: &Options, inputs: &Input
 
 /// The key and the kernel of this thread's latest call.
 pub fn explain_latest() -> Option<String> {
-    RECENT.with_borrow(|recent| recent.front().map(|entry| entry.1.explain()))
+    RECENT.with_borrow(|recent| recent.front().map(|entry| entry.plan.explain()))
 }

@@ -70,7 +70,7 @@ def test_one_whole_graph_serves_every_length(draw, device, name):
 
 @pytest.mark.slow
 def test_inductor(draw, device):
-    functions, x = calls(device).values(), draw(2, 4, 9, 64, dtype=torch.bfloat16)
+    functions, x = list(calls(device).values()), draw(2, 4, 9, 64, dtype=torch.bfloat16)
 
     def model(x):
         return [function(x * 2) for function in functions]
@@ -78,15 +78,19 @@ def test_inductor(draw, device):
     torch.testing.assert_close(torch.compile(model, fullgraph=True)(x), model(x), atol=0, rtol=0)
 
 
-def test_export_records_the_op_and_jit_trace_is_refused(draw):
+def test_export_records_the_op(draw):
     class Model(torch.nn.Module):
         def forward(self, x):
             return attention(x, x, x, causal=True)
 
     x, y = draw(2, 1, 2, 5, 8)
     assert torch.equal(torch.export.export(Model(), (x,)).module()(y), Model()(y))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+def test_jit_trace_is_refused(draw):
     with pytest.raises(NotImplementedError, match=r"use torch\.compile"):
-        torch.jit.trace(Model(), (x,))
+        torch.jit.trace(lambda x: attention(x, x, x), (draw(1, 2, 5, 8),))
 
 
 def test_meta_tensors_give_shapes():

@@ -36,7 +36,7 @@ def test_it_means_what_the_dense_mask_does(name, sizes):
 
 @pytest.mark.parametrize("name", models.DECODERS)
 @pytest.mark.parametrize("kind", ["padded", "static", "packed"])
-@torch.no_grad()
+@torch.inference_mode()
 def test_models_never_build_it(device, monkeypatch, name, kind):
     model, _ = models.pair(models.DECODERS[name](), device)
     for owner, builder in [(CompactMask, "dense"), (masking, "sdpa_mask")]:
@@ -49,10 +49,12 @@ def test_models_never_build_it(device, monkeypatch, name, kind):
     models.assert_all_served()
 
 
-def test_an_edit_of_it_is_honoured():
-    ours, dense = both_masks(FUNCTIONS["causal"], 9, 9)
-    assert isinstance(ours, CompactMask)
-    ours[:, :, :, :3] = True
-    dense[:, :, :, :3] = True
-    call, tensors = tf.AttentionInterface()["attnsmith"], torch.randn(3, 2, 2, 9, 8)
-    assert torch.equal(*(call(torch.nn.Identity(), *tensors, mask)[0] for mask in (ours, dense)))
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_edit_of_it_is_honoured(mode):
+    with mode():
+        ours, dense = both_masks(FUNCTIONS["causal"], 9, 9)
+        assert isinstance(ours, CompactMask)
+        ours[:, :, :, :3] = True
+        dense[:, :, :, :3] = True
+        call, tensors = tf.AttentionInterface()["attnsmith"], torch.randn(3, 2, 2, 9, 8)
+        assert torch.equal(*(call(torch.nn.Identity(), *tensors, mask)[0] for mask in (ours, dense)))

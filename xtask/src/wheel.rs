@@ -30,6 +30,8 @@ pub fn check() -> Result<()> {
     let python = |arguments: &[&str]| {
         let mut python = Command::new(environment.join("bin/python"));
         python.current_dir(scratch).env_remove("PYTHONPATH").args(arguments);
+        // Threads that spin make torch many times slower on a machine whose cores are shared.
+        python.env("OMP_WAIT_POLICY", "passive");
         python
     };
     // torch is gigabytes, so the new environment borrows the one that is already here.

@@ -27,13 +27,16 @@ NO_GRADIENTS = (
     "train with torch.nn.functional.scaled_dot_product_attention, or detach the inputs"
 )
 
+# torch is retiring its TorchScript tracer.
+_is_jit_tracing = getattr(_C, "_is_tracing", lambda: False)
+
 
 def run(args: tuple[Any, ...]) -> Results:
     """Runs the op. Its dispatch costs more than a whole decode call, so it is used only where something observes it."""
     if not is_compiling():
         if forward_ad._current_level >= 0:
             _refuse_tangents(args)
-        if _C._is_tracing():
+        if _is_jit_tracing():
             raise NotImplementedError("torch.jit.trace can't record attnsmith; use torch.compile or torch.export")
         is_observed = (
             _C._len_torch_dispatch_stack()

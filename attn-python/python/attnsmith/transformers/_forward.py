@@ -67,6 +67,17 @@ def _wants_weights(kwargs: dict[str, Any]) -> bool:
     return bool(kwargs.get("output_attentions")) or any(name.endswith("attentions") for name in collected)
 
 
+_served_gpus: dict[int, bool] = {}
+
+
+@torch.compiler.assume_constant_result
+def _is_served(gpu: int) -> bool:
+    """torch also calls AMD's GPUs "cuda"."""
+    if gpu not in _served_gpus:
+        _served_gpus[gpu] = torch.version.hip is None and torch.cuda.get_device_capability(gpu) >= (8, 0)
+    return _served_gpus[gpu]
+
+
 def _obstacle(q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any]) -> str | None:
     """Why attnsmith can't serve a call, if it can't."""
     bias, sinks = kwargs.get("position_bias"), kwargs.get("s_aux")
@@ -76,7 +87,7 @@ def _obstacle(q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any]
         return "mask type"
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (q, k, v, mask, bias, sinks)):
         return "gradients"
-    if not (q.is_cuda or q.is_cpu):
+    if not (q.is_cpu or (q.is_cuda and _is_served(q.get_device()))):
         return "device"
     if not (q.dtype in FLOATS and q.dtype == k.dtype == v.dtype and (bias is None or bias.dtype in FLOATS)):
         return "dtype"
