@@ -50,6 +50,8 @@ struct Context {
     q_in_registers: bool,
     prefetch_q: bool,
     take_turns: bool,
+    skips_idle: bool,
+    x: u32,
 }
 
 #[derive(Serialize)]
@@ -101,7 +103,8 @@ impl Context {
             constants: vec![
                 ("QK_DIM", tiling.qk_dim),
                 ("V_DIM", tiling.v_dim),
-                ("SLICES", tiling.slices),
+                ("SLICES", launch.slices),
+                ("SIDES", tiling.sides()),
                 ("ROWS", tiling.rows),
                 ("KEYS", tiling.keys),
                 ("THREADS", launch.threads),
@@ -144,9 +147,12 @@ impl Context {
 
     fn add_pipeline(&mut self, tiling: &Tiling) {
         match tiling.pipeline {
-            Pipeline::Hopper { stages: [q, k, v], q_in_registers, take_turns, x } => {
+            Pipeline::Hopper { stages: [q, k, v], part_dim, sides, q_in_registers, take_turns, x } => {
                 self.constants.push(("X", x)); // EXPERIMENT
-                let consumers = tiling.rows / 64;
+                let consumers = sides * tiling.rows / 64;
+                self.constants.push(("PART_DIM", part_dim));
+                self.skips_idle = x & 1 == 1;
+                self.x = x;
                 self.constants.extend([("CONSUMERS", consumers), ("Q_STAGES", q), ("K_STAGES", k), ("V_STAGES", v)]);
                 self.products = vec![
                     Product {
@@ -158,6 +164,7 @@ impl Context {
                     Product { name: "multiply_values", columns: tiling.v_dim, from_registers: true, transposed: true },
                 ];
                 self.registers = match consumers {
+                    2 if x & 2 == 2 => Some(Registers { producer: 24, consumer: 240 }),
                     2 => Some(Registers { producer: 40, consumer: 232 }),
                     3 => Some(Registers { producer: 32, consumer: 160 }),
                     _ => None,

@@ -33,6 +33,10 @@ pub enum Pipeline {
     Hopper {
         /// Buffers for Q, K and V.
         stages: [u32; 3],
+        /// Channels of a buffer for K. With fewer than `qk_dim`, a block passes through several buffers.
+        part_dim: u32,
+        /// Consumers that share their rows, each with a slice of V. More than one needs a tile of 64 rows.
+        sides: u32,
         /// Whether Q moves to registers, which halves what a product with K reads from shared memory.
         q_in_registers: bool,
         /// Whether the consumers use the tensor cores in a fixed order.
@@ -87,8 +91,14 @@ impl Tiling {
         let sizes = sizes.flat_map(|rows| (1..=most_keys / 16).rev().map(move |keys| (rows, 16 * keys)));
         let mut candidates = sizes.flat_map(|(rows, keys)| {
             [2, 1].map(|q_stages| {
-                let pipeline =
-                    Pipeline::Hopper { stages: [q_stages, 2, 2], q_in_registers: false, take_turns: rows > 64, x: 0 };
+                let pipeline = Pipeline::Hopper {
+                    stages: [q_stages, 2, 2],
+                    part_dim: self.qk_dim,
+                    sides: 1,
+                    q_in_registers: false,
+                    take_turns: rows > 64,
+                    x: 0,
+                };
                 Self { rows, keys, pipeline, ..self }
             })
         });
@@ -110,26 +120,32 @@ impl Tiling {
     }
 
     fn shared_bytes(&self) -> u32 {
-        let tiles = [(self.rows, self.qk_dim), (self.keys, self.qk_dim), (self.keys, self.v_dim)].into_iter();
+        let tiles = |k_dim, v_dim| [(self.rows, self.qk_dim), (self.keys, k_dim), (self.keys, v_dim)].into_iter();
         match self.pipeline {
-            Pipeline::Hopper { stages, .. } => {
-                let bytes =
-                    tiles.zip(stages).map(|((rows, dim), count)| count * rows * dim.next_multiple_of(PANEL) * 2);
+            Pipeline::Hopper { stages, part_dim, sides, .. } => {
+                let bytes = tiles(part_dim, sides * self.v_dim)
+                    .zip(stages)
+                    .map(|((rows, dim), count)| count * rows * dim.next_multiple_of(PANEL) * 2);
                 bytes.sum::<u32>() + HOPPER_BOOKKEEPING
             }
-            Pipeline::Ampere { .. } => tiles.map(|(rows, dim)| rows * (dim * 2 + 16)).sum(),
+            Pipeline::Ampere { .. } => tiles(self.qk_dim, self.v_dim).map(|(rows, dim)| rows * (dim * 2 + 16)).sum(),
             Pipeline::Simple => 0,
         }
+    }
+
+    /// Slices of V that one thread block works on.
+    pub fn sides(&self) -> u32 {
+        if let Pipeline::Hopper { sides, .. } = self.pipeline { sides } else { 1 }
     }
 
     /// What the host needs to know of it.
     pub fn launch(&self) -> Launch {
         let (family, warps) = match self.pipeline {
-            Pipeline::Hopper { .. } => (Family::Hopper, 4 + self.rows / 16),
+            Pipeline::Hopper { .. } => (Family::Hopper, 4 + self.sides() * self.rows / 16),
             Pipeline::Ampere { bands } => (Family::Ampere, self.rows / 16 / bands),
             Pipeline::Simple => (Family::Simple, self.rows),
         };
-        let Self { rows, keys, slices, .. } = *self;
+        let (rows, keys, slices) = (self.rows, self.keys, self.slices.div_ceil(self.sides()));
         Launch { family, rows, keys, slices, threads: 32 * warps, shared_bytes: self.shared_bytes() }
     }
 }

@@ -15,13 +15,12 @@ const ELEMENT_BYTES: u64 = 2;
 
 /// A map for boxes of `height` rows of a `[batch, heads, rows, channels]` tensor.
 ///
-/// The rows are two axes with one stride: one as long as the box, which starts a box before the tensor, and one that
-/// shifts it. A kernel can so put the end of the first axis at the end of any sequence, and gets zeros past it instead
-/// of the next sequence or of unused rows, which may hold NaN. No row before the tensor is ever named.
+/// The rows are two axes with one stride, so that a kernel can start the tensor at any row. It then gets zeros for the
+/// missing rows of a sequence's last block, instead of rows that are not in use and may hold NaN. The zeros have to come
+/// first: for them to come last the map's address would lie before the tensor, and TMA faults on that.
 pub fn encode(tensor: &Strided, [batch, heads, rows, channels]: [usize; 4], height: u32) -> Result<CUtensorMap> {
     let [row, head, sequence] = [tensor.row, tensor.head, tensor.batch].map(|stride| stride as u64 * ELEMENT_BYTES);
-    let address = tensor.address.wrapping_sub(u64::from(height) * row);
-    let sizes = [channels, height as usize, rows + 1, heads, batch.max(1)].map(|size| size as u64);
+    let sizes = [channels, rows, rows, heads, batch].map(|size| size.max(1) as u64);
     let (strides, box_sizes, steps) = ([row, row, head, sequence], [PANEL, height, 1, 1, 1], [1; 5]);
     let mut map = CUtensorMap { opaque: [0; 16] };
     // SAFETY: the arrays have the lengths that five axes need, and the driver doesn't read the tensor.
@@ -30,7 +29,7 @@ pub fn encode(tensor: &Strided, [batch, heads, rows, channels]: [usize; 4], heig
             &mut map,
             CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
             sizes.len() as u32,
-            without_provenance_mut(address as usize),
+            without_provenance_mut(tensor.address as usize),
             sizes.as_ptr(),
             strides.as_ptr(),
             box_sizes.as_ptr(),
