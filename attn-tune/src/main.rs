@@ -17,9 +17,9 @@ use self::case::{Case, Pool};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
-/// Candidates take turns, because whichever runs after a pause gets a cooler chip.
-const ROUNDS: usize = 3;
-const ROUND_MICROSECONDS: f32 = 25_000.0;
+/// Candidates take many short turns, because the clock falls as the chip warms.
+const ROUNDS: usize = 16;
+const TURN_MICROSECONDS: f32 = 4000.0;
 /// Written before each run, to empty L2.
 const FLUSH_BYTES: usize = 256 << 20;
 
@@ -63,28 +63,31 @@ fn main() -> Result<()> {
 /// Each candidate's TFLOP/s, with its largest difference from the first if that is more than rounding.
 fn compare(cuda: &Cuda, case: &Case, inputs: &Inputs<'_, Cuda>, plans: &[(&str, Plan<Cuda>)]) -> Result<Vec<String>> {
     let (stream, mut times) = (cuda.stream(), vec![Vec::new(); plans.len()]);
-    let mut flush = stream.alloc_zeros::<u8>(FLUSH_BYTES)?;
+    let Some((_, any)) = plans.first() else { return Ok(Vec::new()) };
+    let (mut flush, mut out) =
+        (stream.alloc_zeros::<u8>(FLUSH_BYTES)?, Tensor::<_, bf16>::zeros(cuda, any.out_shape())?);
+    let mut workspace = Workspace::new(cuda, plans.iter().map(|(_, plan)| plan.workspace_bytes()).max().unwrap_or(0))?;
     let (mut first, mut differences) = (None, Vec::new());
-    for round in 0..ROUNDS {
+    for (_, plan) in plans {
+        let mut out = Tensor::<_, bf16>::zeros(cuda, plan.out_shape())?;
+        plan.run(cuda, inputs, Outputs::new(out.view_mut()), &mut workspace)?;
+        let values = out.to_bytes()?;
+        differences.push(difference(first.get_or_insert_with(|| values.clone()), &values));
+    }
+    let mut run = |plan: &Plan<Cuda>, count| -> Result<Vec<f32>> {
+        let mut events = Vec::new();
+        for _ in 0..count {
+            stream.memset_zeros(&mut flush)?;
+            let start = stream.record_event(Some(CU_EVENT_DEFAULT))?;
+            plan.run(cuda, inputs, Outputs::new(out.view_mut()), &mut workspace)?;
+            events.push((start, stream.record_event(Some(CU_EVENT_DEFAULT))?));
+        }
+        events.iter().map(|(start, end)| Ok(1e3 * start.elapsed_ms(end)?)).collect()
+    };
+    let count = (TURN_MICROSECONDS / (run(any, 2)?[1] + 100.0)).ceil() as usize;
+    for _ in 0..ROUNDS {
         for ((_, plan), times) in plans.iter().zip(&mut times) {
-            let mut out = Tensor::<_, bf16>::zeros(cuda, plan.out_shape())?;
-            let mut workspace = Workspace::new(cuda, plan.workspace_bytes())?;
-            let mut run = |count| -> Result<Vec<f32>> {
-                let mut events = Vec::new();
-                for _ in 0..count {
-                    stream.memset_zeros(&mut flush)?;
-                    let start = stream.record_event(Some(CU_EVENT_DEFAULT))?;
-                    plan.run(cuda, inputs, Outputs::new(out.view_mut()), &mut workspace)?;
-                    events.push((start, stream.record_event(Some(CU_EVENT_DEFAULT))?));
-                }
-                events.iter().map(|(start, end)| Ok(1e3 * start.elapsed_ms(end)?)).collect()
-            };
-            let once = run(2)?[1];
-            times.extend(run((ROUND_MICROSECONDS / (once + 100.0)).ceil() as usize)?);
-            if round == 0 {
-                let values = out.to_bytes()?;
-                differences.push(difference(first.get_or_insert_with(|| values.clone()), &values));
-            }
+            times.extend(run(plan, count)?);
         }
     }
     let report = |(((word, _), mut times), difference): ((&(&str, _), Vec<f32>), f32)| {

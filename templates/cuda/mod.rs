@@ -8,6 +8,7 @@ templates!("cuda":
     "hopper/consumer.j2",
     "hopper/main.j2",
     "hopper/producer.j2",
+    "hopper/recompute.j2",
     "hopper/shared.j2",
     "normalise.j2",
     "operations.j2",

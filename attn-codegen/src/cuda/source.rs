@@ -13,16 +13,17 @@ use crate::render::render;
 const COMMON: &[&str] =
     &["config", "types", "ptx/scalar", "operations", "expressions", "sequence", "ragged", "work", "normalise"];
 const TILED: &[&str] = &["ptx/fragment", "blocks", "score", "softmax", "epilogue"];
-const HOPPER: &[&str] =
-    &["ptx/sm90", "ptx/wgmma", "hopper/shared", "hopper/producer", "hopper/consumer", "hopper/main"];
+const HOPPER: &[&str] = &["ptx/sm90", "ptx/wgmma", "hopper/shared", "hopper/producer"];
+const CONSUMER: &[&str] = &["hopper/consumer", "hopper/main"];
 const AMPERE: &[&str] = &["ptx/sm80", "ampere"];
 
 /// The kernel's source, one piece a fragment.
 pub fn pieces(name: &str, key: &Key, program: &Program, tiling: &Tiling) -> Vec<String> {
     let context = Context::new(name, key, program, tiling);
     let map: &[&str] = if context.has_map { &["block_map"] } else { &[] };
+    let recompute: &[&str] = if context.optimistic { &["hopper/recompute"] } else { &[] };
     let fragments = match tiling.launch().family {
-        Family::Hopper => [COMMON, TILED, map, HOPPER].concat(),
+        Family::Hopper => [COMMON, TILED, map, HOPPER, recompute, CONSUMER].concat(),
         Family::Ampere => [COMMON, TILED, map, AMPERE].concat(),
         Family::Simple => [COMMON, &["simple"]].concat(),
     };
@@ -50,7 +51,7 @@ struct Context {
     q_in_registers: bool,
     prefetch_q: bool,
     take_turns: bool,
-    skips_idle: bool,
+    optimistic: bool,
     x: u32,
 }
 
@@ -151,7 +152,7 @@ impl Context {
                 self.constants.push(("X", x)); // EXPERIMENT
                 let consumers = sides * tiling.rows / 64;
                 self.constants.push(("PART_DIM", part_dim));
-                self.skips_idle = x & 1 == 1;
+                self.optimistic = x & 1 == 1;
                 self.x = x;
                 self.constants.extend([("CONSUMERS", consumers), ("Q_STAGES", q), ("K_STAGES", k), ("V_STAGES", v)]);
                 self.products = vec![

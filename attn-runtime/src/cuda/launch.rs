@@ -88,12 +88,11 @@ fn params(cuda: &Cuda, problem: &Problem, call: &Call, launch: Launch, extent: E
         Strided { address: tensor.address as u64, batch, head, row }
     };
     let [q_offsets, kv_offsets] = call.offsets.unwrap_or_default().map(|address| address as u64);
+    let persistent = launch.family == Family::Hopper;
     let masked = problem.program.mask.is_some();
     let uneven = masked || shape.is_ragged() || call.kv_lens.is_some();
     // Two rounds pair long work with short by themselves, and clearing a counter would cost more than it gains.
-    let counted = launch.family == Family::Hopper && uneven && extent.works > 2 * card.multiprocessors;
-    // Each half of the multiprocessors caches what it reads in its own half of L2.
-    let cached_keys = card.l2_bytes as usize / 2 / ((shape.qk_dim + shape.v_dim) * shape.dtype.size());
+    let counted = persistent && uneven && extent.works > 2 * card.multiprocessors;
     Params {
         q: strided(call.q),
         k: strided(call.k),
@@ -120,7 +119,8 @@ fn params(cuda: &Cuda, problem: &Problem, call: &Call, launch: Launch, extent: E
         out_aligned: call.out.is_aligned(shape.dtype.size()).into(),
         scale: problem.scale,
         tiles: extent.tiles,
-        cached_keys: if masked { cached_keys as u32 } else { 0 },
+        // Twice the resident thread blocks: on average a tile is half as long as the longest.
+        tail: if masked { if persistent { 2 } else { 4 } } else { 0 } * card.multiprocessors,
         works: extent.works,
     }
 }

@@ -74,8 +74,8 @@ shared_structs! {
         scale: f32,
         /// Tiles of queries in a sequence, or a bound on those of a whole ragged batch.
         tiles: u32,
-        /// How many keys, with their values, may be in use at once and stay in L2. 0 if all tiles cost the same.
-        cached_keys: u32,
+        /// About how many of the last pieces of work are sorted by length across heads.
+        tail: u32,
         /// Pieces of work, or a bound on those of a ragged batch.
         works: u32,
     }
