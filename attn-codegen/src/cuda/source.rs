@@ -48,7 +48,7 @@ struct Context {
     staged: Option<Staged>,
     products: Vec<Product>,
     registers: Option<Registers>,
-    q_in_registers: bool,
+    holds_q: bool,
     prefetch_q: bool,
     take_turns: bool,
     optimistic: bool,
@@ -148,20 +148,16 @@ impl Context {
 
     fn add_pipeline(&mut self, tiling: &Tiling) {
         match tiling.pipeline {
-            Pipeline::Hopper { stages: [q, k, v], part_dim, sides, q_in_registers, take_turns, x } => {
+            Pipeline::Hopper { stages: [q, k, v], part_dim, sides, held_dim, take_turns, x } => {
                 self.constants.push(("X", x)); // EXPERIMENT
                 let consumers = sides * tiling.rows / 64;
-                self.constants.push(("PART_DIM", part_dim));
+                self.constants.extend([("PART_DIM", part_dim), ("HELD_DIM", held_dim)]);
                 self.optimistic = x & 1 == 1;
                 self.x = x;
                 self.constants.extend([("CONSUMERS", consumers), ("Q_STAGES", q), ("K_STAGES", k), ("V_STAGES", v)]);
                 self.products = vec![
-                    Product {
-                        name: "multiply_keys",
-                        columns: tiling.keys,
-                        from_registers: q_in_registers,
-                        transposed: false,
-                    },
+                    Product { name: "multiply_keys", columns: tiling.keys, from_registers: false, transposed: false },
+                    Product { name: "multiply_keys", columns: tiling.keys, from_registers: true, transposed: false },
                     Product { name: "multiply_values", columns: tiling.v_dim, from_registers: true, transposed: true },
                 ];
                 self.registers = match consumers {
@@ -170,8 +166,8 @@ impl Context {
                     3 => Some(Registers { producer: 32, consumer: 160 }),
                     _ => None,
                 };
-                (self.q_in_registers, self.take_turns) = (q_in_registers, take_turns);
-                self.prefetch_q = q == 1 && !q_in_registers;
+                (self.holds_q, self.take_turns) = (held_dim > 0, take_turns);
+                self.prefetch_q = q == 1 && held_dim < tiling.qk_dim;
             }
             Pipeline::Ampere { bands } => self.constants.push(("BANDS", bands)),
             Pipeline::Simple => {}

@@ -37,8 +37,8 @@ pub enum Pipeline {
         part_dim: u32,
         /// Consumers that share their rows, each with a slice of V. More than one needs a tile of 64 rows.
         sides: u32,
-        /// Whether Q moves to registers, which halves what a product with K reads from shared memory.
-        q_in_registers: bool,
+        /// Channels of Q that move to registers, where a product reads them for less power.
+        held_dim: u32,
         /// Whether the consumers use the tensor cores in a fixed order.
         take_turns: bool,
         /// EXPERIMENT
@@ -70,39 +70,44 @@ impl Tiling {
     /// The channels of a tensor-core kernel for these head dims. The rest is for the caller to fill in.
     pub fn of_dims(qk_dim: usize, v_dim: usize) -> Self {
         let (qk_dim, slices) = (qk_dim.next_multiple_of(16) as u32, (v_dim as u32).div_ceil(WIDEST_SLICE));
-        let v_dim = (v_dim as u32).div_ceil(slices).next_multiple_of(16);
+        // Slices that lie side by side in shared memory must be whole panels.
+        let v_dim = (v_dim as u32).div_ceil(slices).next_multiple_of(if slices > 1 { PANEL } else { 16 });
         Self { qk_dim, v_dim, slices, rows: 0, keys: 0, pipeline: Pipeline::Simple }
     }
 
-    /// Measured on an H100. The consumers' registers bound the keys, and then shared memory does.
+    /// Measured on an H100 with `attn-tune`. The consumers' registers bound the keys, and then shared memory does.
     fn hopper(self, cost: Cost) -> Self {
-        let most_keys = match (self.v_dim, cost) {
-            (..=128, Cost::Plain) if self.v_dim > 64 => 176,
-            (..=128, Cost::Plain | Cost::Masked) => 128,
-            (..=64, Cost::Heavy) => 128,
-            (..=128, Cost::Heavy) => 96,
-            (..=192, Cost::Plain | Cost::Masked) => 112,
-            (..=192, Cost::Heavy) => 64,
-            (_, Cost::Plain | Cost::Masked) => 80,
-            (_, Cost::Heavy) => 32,
+        let light = cost != Cost::Heavy;
+        let sizes: &[(u32, u32)] = match self.v_dim {
+            ..=64 if light => &[(192, 128), (128, 128)],
+            ..=96 if light => &[(192, 96), (128, 128)],
+            ..=128 if light => &[(128, 128)],
+            ..=128 => &[(128, 96)],
+            ..=192 if light => &[(128, 96)],
+            ..=192 => &[(128, 64)],
+            _ if light => &[(128, 64)],
+            _ => &[(128, 32)],
         };
-        let most_rows = if self.v_dim <= 64 && cost != Cost::Heavy { 192 } else { 128 };
-        let sizes = [192, 128, 64].into_iter().filter(|&rows| rows <= most_rows);
-        let sizes = sizes.flat_map(|rows| (1..=most_keys / 16).rev().map(move |keys| (rows, 16 * keys)));
-        let mut candidates = sizes.flat_map(|(rows, keys)| {
-            [2, 1].map(|q_stages| {
-                let pipeline = Pipeline::Hopper {
-                    stages: [q_stages, 2, 2],
-                    part_dim: self.qk_dim,
-                    sides: 1,
-                    q_in_registers: false,
-                    take_turns: rows > 64,
-                    x: 0,
-                };
-                Self { rows, keys, pipeline, ..self }
-            })
-        });
-        candidates.find(|tiling| tiling.shared_bytes() <= SHARED_SM90).expect("64 by 16 fits at the largest head dim")
+        let held_dim =
+            |rows| if light && rows == 128 && self.qk_dim <= 128 && self.v_dim <= 128 { self.qk_dim } else { 0 };
+        let cut = |(rows, keys), stages, part_dim, sides| {
+            let take_turns = rows > 64 && part_dim == self.qk_dim;
+            let x = u32::from(cost == Cost::Plain && self.v_dim <= 128);
+            Self {
+                rows,
+                keys,
+                pipeline: Pipeline::Hopper { stages, part_dim, sides, held_dim: held_dim(rows), take_turns, x },
+                ..self
+            }
+        };
+        let whole =
+            sizes.iter().flat_map(|&size| [[2, 2, 2], [1, 2, 2]].map(|stages| cut(size, stages, self.qk_dim, 1)));
+        // Wide heads leave so little room beside Q that K has to pass through in parts.
+        let keys = sizes[0].1.min(64);
+        let sides = self.slices.min(2);
+        let in_parts = [cut((128, keys), [1, 4, 1], 128, 1), cut((64, 32), [1, 4, 1], 256, sides)];
+        let mut candidates = whole.chain(in_parts);
+        candidates.find(|tiling| tiling.shared_bytes() <= SHARED_SM90).expect("the last fits at the largest head dim")
     }
 
     fn ampere(self, cost: Cost, shared_bytes: u32) -> Self {
