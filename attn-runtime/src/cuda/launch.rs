@@ -38,7 +38,6 @@ pub unsafe fn launch(cuda: &Cuda, kernels: &Kernels, problem: &Problem, call: &C
     let persistent = launch.family == Family::Hopper;
     params.paired = (persistent
         && pairs_share_keys(problem, kernels.scratch.extent, launch)
-        && works > card.multiprocessors
         && std::hint::black_box(cuda.pair()))
     .into();
     let maps = persistent.then(|| tensor_maps(problem, &params, launch)).transpose()?;
