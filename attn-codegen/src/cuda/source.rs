@@ -151,7 +151,11 @@ impl Context {
             Pipeline::Hopper { stages: [q, k, v], part_dim, sides, held_dim, take_turns, x } => {
                 self.constants.push(("X", x)); // EXPERIMENT
                 let consumers = sides * tiling.rows / 64;
-                self.constants.extend([("PART_DIM", part_dim), ("HELD_DIM", held_dim)]);
+                self.constants.extend([
+                    ("PART_DIM", part_dim),
+                    ("HELD_DIM", held_dim),
+                    ("EARLY_KEYS", tiling.keys * (if x >> 4 == 0 { 4 } else { x >> 4 }) / 64 * 8),
+                ]);
                 self.optimistic = x & 1 == 1;
                 self.x = x;
                 self.constants.extend([("CONSUMERS", consumers), ("Q_STAGES", q), ("K_STAGES", k), ("V_STAGES", v)]);

@@ -4,11 +4,9 @@ use std::ffi::c_void;
 use std::ptr::{from_ref, null_mut};
 
 use attn_spec::cuda::{Family, Launch, MAP_THREADS, PREPARE_THREADS, Params, Strided};
-use attn_spec::ir::Var;
 use attn_spec::{Align, Arg, ParamKind};
 use cudarc::driver::sys::{self, CUtensorMap};
 
-use super::module::Grid;
 use super::scratch::{Extent, ORDER_OFFSET};
 use super::select::Kernels;
 use super::{Cuda, During, tensor_map};
@@ -36,10 +34,6 @@ pub unsafe fn launch(cuda: &Cuda, kernels: &Kernels, problem: &Problem, call: &C
     let map = kernels.map.as_ref().map(|(function, reads)| (function, kernels.scratch.map(reads, shape, call)));
     params.map = map.map_or_else(Strided::default, |(_, (map, _))| map);
     let persistent = launch.family == Family::Hopper;
-    params.paired = (persistent
-        && pairs_share_keys(problem, kernels.scratch.extent, launch)
-        && std::hint::black_box(cuda.pair()))
-    .into();
     let maps = persistent.then(|| tensor_maps(problem, &params, launch)).transpose()?;
     let probs = kernels.probs.as_ref().map(|probs| Ok((probs, Extent::of(shape, probs.module.launch)?))).transpose()?;
     // A kernel takes as many of the arguments, and as many of the slots, as it declares.
@@ -49,37 +43,24 @@ pub unsafe fn launch(cuda: &Cuda, kernels: &Kernels, problem: &Problem, call: &C
     // The kernels stay inside the shapes and the workspace, whatever the index arrays hold.
     unsafe {
         if let Some(prepare) = &kernels.prepare {
-            prepare.launch(stream, Grid::of(multiprocessors, PREPARE_THREADS), &mut arguments(&params))?;
+            prepare.launch(stream, [multiprocessors, PREPARE_THREADS, 0], &mut arguments(&params))?;
         } else if params.counter != 0 {
             sys::cuMemsetD32Async(params.counter, 0, 1, stream.cu_stream()).result().during("clearing a counter")?;
         }
         if let Some((map, (_, entries @ 1..))) = map {
             let blocks = entries.div_ceil(MAP_THREADS as usize / 32).min(64 * multiprocessors as usize);
-            map.launch(stream, Grid::of(blocks as u32, MAP_THREADS), &mut arguments(&params))?;
+            map.launch(stream, [blocks as u32, MAP_THREADS, 0], &mut arguments(&params))?;
         }
         if works > 0 {
-            let cluster = 1 + params.paired;
-            let blocks = if persistent { works.min(multiprocessors / cluster * cluster) } else { works };
-            kernels.main.launch(
-                stream,
-                Grid { blocks, threads: launch.threads, shared_bytes: launch.shared_bytes, cluster },
-                &mut arguments(&params),
-            )?;
+            let blocks = if persistent { works.min(multiprocessors) } else { works };
+            kernels.main.launch(stream, [blocks, launch.threads, launch.shared_bytes], &mut arguments(&params))?;
         }
         if let Some((probs, Extent { tiles, works })) = probs {
             let params = Params { tiles, works, ..params };
-            probs.launch(stream, Grid::of(works, probs.module.launch.threads), &mut arguments(&params))?;
+            probs.launch(stream, [works, probs.module.launch.threads, 0], &mut arguments(&params))?;
         }
     }
     Ok(())
-}
-
-/// Whether each two neighbouring pieces of work visit the same blocks of the same K and V.
-fn pairs_share_keys(problem: &Problem, extent: Extent, _launch: Launch) -> bool {
-    let (shape, mask) = (&problem.shape, problem.program.mask.as_ref());
-    let two_heads = (shape.q_heads / shape.kv_heads).is_multiple_of(2);
-    let two_tiles = !shape.is_ragged() && extent.tiles.is_multiple_of(2);
-    mask.map_or(two_heads || two_tiles, |mask| two_heads && !mask.reads(Var::Head))
 }
 
 fn pointer<T>(argument: &T) -> *mut c_void {
@@ -141,8 +122,6 @@ fn params(cuda: &Cuda, problem: &Problem, call: &Call, launch: Launch, extent: E
         // Twice the resident thread blocks: on average a tile is half as long as the longest.
         tail: if masked { if persistent { 2 } else { 4 } } else { 0 } * card.multiprocessors,
         works: extent.works,
-        paired: 0,
-        spare: 0,
     }
 }
 

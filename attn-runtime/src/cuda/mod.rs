@@ -86,18 +86,6 @@ impl Cuda {
     }
 }
 
-impl Cuda {
-    fn pair(&self) -> bool {
-        #[cfg(feature = "jit")]
-        if let Some(attn_codegen::cuda::Tiling { pipeline: attn_codegen::cuda::Pipeline::Hopper { x, .. }, .. }) =
-            self.tiling
-        {
-            return x & 4 == 4;
-        }
-        true
-    }
-} // EXPERIMENT
-
 impl fmt::Debug for Cuda {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name())

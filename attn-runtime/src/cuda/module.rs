@@ -165,43 +165,18 @@ impl Drop for Module {
     }
 }
 
-/// The shape of one launch.
-pub struct Grid {
-    pub blocks: u32,
-    pub threads: u32,
-    pub shared_bytes: u32,
-    /// Thread blocks of a cluster.
-    pub cluster: u32,
-}
-
-impl Grid {
-    pub fn of(blocks: u32, threads: u32) -> Self {
-        Self { blocks, threads, shared_bytes: 0, cluster: 1 }
-    }
-}
-
 impl Function {
     /// # Safety
     /// The context must be current, and `arguments` point to what the kernel takes, with valid addresses in them.
-    pub unsafe fn launch(&self, stream: &CudaStream, grid: Grid, arguments: &mut [*mut c_void]) -> Result<()> {
-        // SAFETY: it is plain C data, and zeros are the attribute that is ignored.
-        let mut cluster: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
-        cluster.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-        (cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z) = (grid.cluster, 1, 1);
-        let config = sys::CUlaunchConfig {
-            gridDimX: grid.blocks,
-            gridDimY: 1,
-            gridDimZ: 1,
-            blockDimX: grid.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: grid.shared_bytes,
-            hStream: stream.cu_stream(),
-            attrs: &mut cluster,
-            numAttrs: (grid.cluster > 1).into(),
-        };
+    pub unsafe fn launch(
+        &self,
+        stream: &CudaStream,
+        [blocks, threads, shared_bytes]: [u32; 3],
+        arguments: &mut [*mut c_void],
+    ) -> Result<()> {
+        let (grid, block) = ((blocks, 1, 1), (threads, 1, 1));
         // SAFETY: these are this function's own conditions.
-        let status = unsafe { sys::cuLaunchKernelEx(&config, self.handle, arguments.as_mut_ptr(), null_mut()) };
-        status.result().during("launching a kernel")
+        unsafe { result::launch_kernel(self.handle, grid, block, shared_bytes, stream.cu_stream(), arguments) }
+            .during("launching a kernel")
     }
 }

@@ -78,9 +78,5 @@ shared_structs! {
         tail: u32,
         /// Pieces of work, or a bound on those of a ragged batch.
         works: u32,
-        /// 1 if the thread blocks run in clusters of two that take the same steps, and share their loads of K and V.
-        paired: u32,
-        /// Fills the struct to a multiple of 8 bytes.
-        spare: u32,
     }
 }
