@@ -1,28 +1,34 @@
 //! A tiling as a word of the sweep file.
 
-use attn_codegen::cuda::{Pipeline, Tiling};
+use attn_codegen::cuda::{Hopper, Pipeline, Tiling};
 use attn_spec::Implementation;
 
-/// `tuned` and `portable` are today's choices. `128x176:2,2,2` is a Hopper tiling with its stages of Q, K and V; `:r64`
-/// after it keeps 64 channels of Q in registers and `:f` lets the consumers run freely. `:p256` cuts K into parts of 256
-/// channels, and `:s2` has two sides. `128x64:2` is `mma.sync` with 2 bands a warp.
+/// `tuned` and `portable` are the generator's own choices. `128x64:2` is `mma.sync` with 2 bands a warp.
+///
+/// `128x128:2,2,2` is a Hopper tiling with its stages of Q, K and V. After it may come `:o` (optimistic), `:f` (the
+/// consumers run freely), `:r64` (channels of Q in registers), `:e16` (early keys), `:p256` (channels of a part of K)
+/// and `:s2` (sides).
 pub fn parse(word: &str, (qk_dim, v_dim): (usize, usize)) -> Option<(Implementation, Option<Tiling>)> {
     if let Ok(implementation) = word.parse() {
         return Some((implementation, None));
     }
-    let dims = Tiling::of_dims(qk_dim, v_dim);
-    let parts: Vec<&str> = word.split(':').collect();
+    let (dims, parts) = (Tiling::of_dims(qk_dim, v_dim), word.split(':').collect::<Vec<_>>());
     let numbers = |at: usize| parts.get(at)?.split([',', 'x']).map(|n| n.parse().ok()).collect::<Option<Vec<u32>>>();
+    let setting = |letter| parts.iter().find_map(|part| part.strip_prefix(letter)?.parse().ok());
     let [rows, keys] = numbers(0)?[..] else { return None };
     let (implementation, pipeline) = match numbers(1)?[..] {
         [bands] => (Implementation::Portable, Pipeline::Ampere { bands }),
         [q, k, v] => {
-            let take_turns = rows > 64 && !parts.contains(&"f");
-            let setting = |letter| parts.iter().find_map(|part| part.strip_prefix(letter)?.parse().ok());
-            let (part_dim, sides) = (setting('p').unwrap_or(dims.qk_dim), setting('s').unwrap_or(1));
-            let held_dim = setting('r').unwrap_or(0);
-            let x = parts.iter().find_map(|p| p.strip_prefix('X')?.parse().ok()).unwrap_or(0); // EXPERIMENT
-            (Implementation::Tuned, Pipeline::Hopper { stages: [q, k, v], part_dim, sides, held_dim, take_turns, x })
+            let hopper = Hopper {
+                stages: [q, k, v],
+                part_dim: setting('p').unwrap_or(dims.qk_dim),
+                sides: setting('s').unwrap_or(1),
+                held_dim: setting('r').unwrap_or(0),
+                early_keys: setting('e').unwrap_or(keys / 2),
+                take_turns: rows > 64 && !parts.contains(&"f"),
+                optimistic: parts.contains(&"o"),
+            };
+            (Implementation::Tuned, Pipeline::Hopper(hopper))
         }
         _ => return None,
     };

@@ -8,7 +8,7 @@ mod tiling;
 use attn_spec::Key;
 use attn_spec::cuda::{Family, Launch, SHARED_SM86};
 pub use embed::{Embedding, Precompile, embed};
-pub use tiling::{Pipeline, Tiling};
+pub use tiling::{Hopper, Pipeline, Tiling};
 
 /// A generated kernel.
 #[derive(Clone, Debug)]

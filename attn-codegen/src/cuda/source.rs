@@ -7,7 +7,7 @@ use attn_spec::{Arg, Key, Program};
 use serde::Serialize;
 
 use super::expr::{self, Function, Staged};
-use super::tiling::{Pipeline, Tiling};
+use super::tiling::{Hopper, Pipeline, Tiling};
 use crate::render::render;
 
 const COMMON: &[&str] =
@@ -52,7 +52,6 @@ struct Context {
     prefetch_q: bool,
     take_turns: bool,
     optimistic: bool,
-    x: u32,
 }
 
 #[derive(Serialize)]
@@ -124,7 +123,11 @@ impl Context {
             ..Self::default()
         };
         context.add_expressions(program, launch.family != Family::Simple);
-        context.add_pipeline(tiling);
+        match tiling.pipeline {
+            Pipeline::Hopper(hopper) => context.add_hopper(tiling, hopper),
+            Pipeline::Ampere { bands } => context.constants.push(("BANDS", bands)),
+            Pipeline::Simple => {}
+        }
         context
     }
 
@@ -146,35 +149,22 @@ impl Context {
         self.has_map = rule.mapped.is_some();
     }
 
-    fn add_pipeline(&mut self, tiling: &Tiling) {
-        match tiling.pipeline {
-            Pipeline::Hopper { stages: [q, k, v], part_dim, sides, held_dim, take_turns, x } => {
-                self.constants.push(("X", x)); // EXPERIMENT
-                let consumers = sides * tiling.rows / 64;
-                self.constants.extend([
-                    ("PART_DIM", part_dim),
-                    ("HELD_DIM", held_dim),
-                    ("EARLY_KEYS", tiling.keys * (if x >> 4 == 0 { 4 } else { x >> 4 }) / 64 * 8),
-                ]);
-                self.optimistic = x & 1 == 1;
-                self.x = x;
-                self.constants.extend([("CONSUMERS", consumers), ("Q_STAGES", q), ("K_STAGES", k), ("V_STAGES", v)]);
-                self.products = vec![
-                    Product { name: "multiply_keys", columns: tiling.keys, from_registers: false, transposed: false },
-                    Product { name: "multiply_keys", columns: tiling.keys, from_registers: true, transposed: false },
-                    Product { name: "multiply_values", columns: tiling.v_dim, from_registers: true, transposed: true },
-                ];
-                self.registers = match consumers {
-                    2 if x & 2 == 2 => Some(Registers { producer: 24, consumer: 240 }),
-                    2 => Some(Registers { producer: 40, consumer: 232 }),
-                    3 => Some(Registers { producer: 32, consumer: 160 }),
-                    _ => None,
-                };
-                (self.holds_q, self.take_turns) = (held_dim > 0, take_turns);
-                self.prefetch_q = q == 1 && held_dim < tiling.qk_dim;
-            }
-            Pipeline::Ampere { bands } => self.constants.push(("BANDS", bands)),
-            Pipeline::Simple => {}
-        }
+    fn add_hopper(&mut self, tiling: &Tiling, hopper: Hopper) {
+        let Hopper { stages: [q, k, v], part_dim, sides, held_dim, early_keys, take_turns, optimistic } = hopper;
+        assert!(!(optimistic && self.has_score), "scores that a variant changes can jump too often for optimism");
+        let consumers = sides * tiling.rows / 64;
+        self.constants.extend([("CONSUMERS", consumers), ("Q_STAGES", q), ("K_STAGES", k), ("V_STAGES", v)]);
+        self.constants.extend([("PART_DIM", part_dim), ("HELD_DIM", held_dim), ("EARLY_KEYS", early_keys)]);
+        let keys =
+            |from_registers| Product { name: "multiply_keys", columns: tiling.keys, from_registers, transposed: false };
+        let values = Product { name: "multiply_values", columns: tiling.v_dim, from_registers: true, transposed: true };
+        self.products = [keys(false)].into_iter().chain((held_dim > 0).then(|| keys(true))).chain([values]).collect();
+        self.registers = match consumers {
+            2 => Some(Registers { producer: 40, consumer: 232 }),
+            3 => Some(Registers { producer: 32, consumer: 160 }),
+            _ => None,
+        };
+        (self.holds_q, self.take_turns, self.optimistic) = (held_dim > 0, take_turns, optimistic);
+        self.prefetch_q = q == 1 && held_dim < tiling.qk_dim;
     }
 }

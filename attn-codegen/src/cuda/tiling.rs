@@ -29,21 +29,8 @@ pub struct Tiling {
 /// What is particular to a family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pipeline {
-    /// One consumer warpgroup for every 64 rows.
-    Hopper {
-        /// Buffers for Q, K and V.
-        stages: [u32; 3],
-        /// Channels of a buffer for K. With fewer than `qk_dim`, a block passes through several buffers.
-        part_dim: u32,
-        /// Consumers that share their rows, each with a slice of V. More than one needs a tile of 64 rows.
-        sides: u32,
-        /// Channels of Q that move to registers, where a product reads them for less power.
-        held_dim: u32,
-        /// Whether the consumers use the tensor cores in a fixed order.
-        take_turns: bool,
-        /// EXPERIMENT
-        x: u32,
-    },
+    /// One consumer warpgroup for every 64 rows and every side.
+    Hopper(Hopper),
     /// One warp for every `16 * bands` rows.
     Ampere {
         /// Bands of a warp, which share each matrix of K and V that it loads.
@@ -51,6 +38,25 @@ pub enum Pipeline {
     },
     /// One warp a row.
     Simple,
+}
+
+/// The pipeline of a Hopper kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hopper {
+    /// Buffers for Q, K and V.
+    pub stages: [u32; 3],
+    /// Channels of a buffer for K. With fewer than `qk_dim`, a block passes through several buffers.
+    pub part_dim: u32,
+    /// Consumers that share their rows, each with a slice of V. More than one needs a tile of 64 rows.
+    pub sides: u32,
+    /// Channels of Q that move to registers, so that products read less of shared memory.
+    pub held_dim: u32,
+    /// Keys whose exponentials are computed before the wait for the last step's values.
+    pub early_keys: u32,
+    /// Whether the consumers use the tensor cores in a fixed order.
+    pub take_turns: bool,
+    /// Whether most blocks skip the search for their largest score. It needs a variant without a score expression.
+    pub optimistic: bool,
 }
 
 impl Tiling {
@@ -79,33 +85,31 @@ impl Tiling {
     fn hopper(self, cost: Cost) -> Self {
         let light = cost != Cost::Heavy;
         let sizes: &[(u32, u32)] = match self.v_dim {
-            ..=64 if light => &[(192, 128), (128, 128)],
-            ..=96 if light => &[(192, 96), (128, 128)],
-            ..=128 if light => &[(128, 128)],
-            ..=128 => &[(128, 96)],
-            ..=192 if light => &[(128, 96)],
-            ..=192 => &[(128, 64)],
-            _ if light => &[(128, 64)],
-            _ => &[(128, 32)],
+            ..=64 if light => &[(192, 128), (128, 128), (128, 64)],
+            ..=96 if light => &[(192, 96), (128, 128), (128, 64)],
+            ..=128 => &[(128, 128), (128, 64)],
+            ..=192 if light => &[(128, 96), (128, 64)],
+            _ => &[(128, 64)],
         };
-        let held_dim =
-            |rows| if light && rows == 128 && self.qk_dim <= 128 && self.v_dim <= 128 { self.qk_dim } else { 0 };
-        let cut = |(rows, keys), stages, part_dim, sides| {
-            let take_turns = rows > 64 && part_dim == self.qk_dim;
-            let x = u32::from(cost == Cost::Plain && self.v_dim <= 128);
-            Self {
-                rows,
-                keys,
-                pipeline: Pipeline::Hopper { stages, part_dim, sides, held_dim: held_dim(rows), take_turns, x },
-                ..self
-            }
+        let cut = |(rows, keys): (u32, u32), stages, part_dim, sides| {
+            let (narrow, whole) = (light && self.v_dim <= 128, part_dim == self.qk_dim);
+            let holds = narrow && whole && rows == 128 && (cost == Cost::Masked || stages != [2, 2, 2]);
+            let pipeline = Pipeline::Hopper(Hopper {
+                stages,
+                part_dim,
+                sides,
+                held_dim: if holds { self.qk_dim.min(128) } else { 0 },
+                // With three consumers the values are ready almost at once.
+                early_keys: if rows > 128 { 16 } else { keys / 2 },
+                take_turns: whole && rows > 64,
+                optimistic: narrow && whole,
+            });
+            Self { rows, keys, pipeline, ..self }
         };
-        let whole =
-            sizes.iter().flat_map(|&size| [[2, 2, 2], [1, 2, 2]].map(|stages| cut(size, stages, self.qk_dim, 1)));
+        let depths = [[2, 4, 4], [2, 2, 2], [1, 2, 2]];
+        let whole = sizes.iter().flat_map(|&size| depths.map(|stages| cut(size, stages, self.qk_dim, 1)));
         // Wide heads leave so little room beside Q that K has to pass through in parts.
-        let keys = sizes[0].1.min(64);
-        let sides = self.slices.min(2);
-        let in_parts = [cut((128, keys), [1, 4, 1], 128, 1), cut((64, 32), [1, 4, 1], 256, sides)];
+        let in_parts = [cut((128, 64), [1, 4, 1], 128, 1), cut((64, 32), [1, 4, 1], 256, self.slices.min(2))];
         let mut candidates = whole.chain(in_parts);
         candidates.find(|tiling| tiling.shared_bytes() <= SHARED_SM90).expect("the last fits at the largest head dim")
     }
@@ -127,7 +131,7 @@ impl Tiling {
     fn shared_bytes(&self) -> u32 {
         let tiles = |k_dim, v_dim| [(self.rows, self.qk_dim), (self.keys, k_dim), (self.keys, v_dim)].into_iter();
         match self.pipeline {
-            Pipeline::Hopper { stages, part_dim, sides, .. } => {
+            Pipeline::Hopper(Hopper { stages, part_dim, sides, .. }) => {
                 let bytes = tiles(part_dim, sides * self.v_dim)
                     .zip(stages)
                     .map(|((rows, dim), count)| count * rows * dim.next_multiple_of(PANEL) * 2);
@@ -140,13 +144,13 @@ impl Tiling {
 
     /// Slices of V that one thread block works on.
     pub fn sides(&self) -> u32 {
-        if let Pipeline::Hopper { sides, .. } = self.pipeline { sides } else { 1 }
+        if let Pipeline::Hopper(hopper) = self.pipeline { hopper.sides } else { 1 }
     }
 
     /// What the host needs to know of it.
     pub fn launch(&self) -> Launch {
         let (family, warps) = match self.pipeline {
-            Pipeline::Hopper { .. } => (Family::Hopper, 4 + self.sides() * self.rows / 16),
+            Pipeline::Hopper(_) => (Family::Hopper, 4 + self.sides() * self.rows / 16),
             Pipeline::Ampere { bands } => (Family::Ampere, self.rows / 16 / bands),
             Pipeline::Simple => (Family::Simple, self.rows),
         };
@@ -158,8 +162,9 @@ impl Tiling {
 /// What a variant asks of a tiling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Cost {
+    /// It changes no score and hides no key.
     Plain,
-    /// Square tiles waste least along a diagonal.
+    /// It has a simple mask.
     Masked,
     /// Its expressions need registers of their own.
     Heavy,
