@@ -1,8 +1,10 @@
 //! Tile sizes and pipelines: pure functions of the head dims and of what the variant costs.
 
 use attn_spec::cuda::{Family, Launch, PANEL, SHARED_SM80, SHARED_SM86, SHARED_SM90};
-use attn_spec::ir::Node;
+use attn_spec::ir::{Expr, Node};
 use attn_spec::{DType, Key, Program};
+
+use super::expr::Staged;
 
 /// Barriers and the scheduler's history, rounded up to the tiles' alignment.
 const HOPPER_BOOKKEEPING: u32 = 2048;
@@ -83,10 +85,11 @@ impl Tiling {
 
     /// Measured on an H100 with `attn-tune`. The consumers' registers bound the keys, and then shared memory does.
     fn hopper(self, cost: Cost) -> Self {
-        let light = cost != Cost::Heavy;
+        let light = cost <= Cost::Masked;
         let sizes: &[(u32, u32)] = match self.v_dim {
             ..=64 if light => &[(192, 128), (128, 128), (128, 64)],
             ..=96 if light => &[(192, 96), (128, 128), (128, 64)],
+            ..=128 if cost == Cost::Gathering => &[(128, 96), (128, 64)],
             ..=128 => &[(128, 128), (128, 64)],
             ..=192 if light => &[(128, 96), (128, 64)],
             _ => &[(128, 64)],
@@ -118,9 +121,9 @@ impl Tiling {
         let sizes: &[(u32, u32, u32)] = match (self.v_dim, cost) {
             (..=64, Cost::Plain | Cost::Masked) => &[(128, 64, 2)],
             (..=128, Cost::Plain | Cost::Masked) => &[(128, 32, 2)],
-            (..=128, Cost::Heavy) => &[(64, 64, 1)],
+            (..=128, _) => &[(64, 64, 1)],
             (_, Cost::Plain | Cost::Masked) => &[(128, 64, 1), (64, 64, 1)],
-            (_, Cost::Heavy) => &[],
+            _ => &[],
         };
         let narrow = [(64, 32, 1), (64, 16, 1), (32, 16, 1), (16, 16, 1)];
         let tiling = |&(rows, keys, bands)| Self { rows, keys, pipeline: Pipeline::Ampere { bands }, ..self };
@@ -160,7 +163,7 @@ impl Tiling {
 }
 
 /// What a variant asks of a tiling.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Cost {
     /// It changes no score and hides no key.
     Plain,
@@ -168,13 +171,27 @@ enum Cost {
     Masked,
     /// Its expressions need registers of their own.
     Heavy,
+    /// Its score loads a value for every element, and so needs still more.
+    Gathering,
 }
 
 impl Cost {
     fn of(program: &Program) -> Self {
-        let Some(mask) = &program.mask else { return if program.score.is_some() { Self::Heavy } else { Self::Plain } };
-        let per_element = mask.nodes().iter().zip(mask.variation()).filter(|(_, varies)| varies.key);
-        let loads = per_element.clone().any(|(node, varies)| matches!(node, Node::Load(..)) && varies.query);
-        if program.score.is_some() || loads || per_element.count() > 12 { Self::Heavy } else { Self::Masked }
+        let (score, mask) = (program.score.as_ref(), program.mask.as_ref());
+        let gathers = |expr: &Expr| {
+            let nodes = expr.nodes().iter().zip(expr.variation());
+            nodes.filter(|(node, varies)| matches!(node, Node::Load(..)) && varies.query && varies.key).count()
+        };
+        let staged = usize::from(score.and_then(Staged::find).is_some());
+        let long = |mask: &Expr| mask.variation().iter().filter(|varies| varies.key).count() > 12;
+        if score.map_or(0, gathers) > staged {
+            Self::Gathering
+        } else if score.is_some() || mask.is_some_and(|mask| long(mask) || gathers(mask) > 0) {
+            Self::Heavy
+        } else if mask.is_some() {
+            Self::Masked
+        } else {
+            Self::Plain
+        }
     }
 }

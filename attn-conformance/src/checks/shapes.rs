@@ -101,7 +101,11 @@ fn magnitudes(base: &Case) -> Vec<Case> {
     let base = base.heads(1, 1).dense(1, 70, 700);
     let scales = [0.0, -0.2, 1e-6, 3.0, -40.0].map(|scale| Case { scale: Some(scale), ..base.clone() });
     let ramps = [8.0, 60.0, -60.0, 600.0].map(|rise| base.values(Values::Rising(rise)));
-    scales.into_iter().chain(ramps).collect()
+    // A GPU visits the keys from the last, so falling scores are what overflows its weights.
+    let falls = [-200.0, -600.0, -20_000.0].map(|rise| base.values(Values::Rising(rise)));
+    let long = [base.heads(40, 8).dense(1, 520, 520), base.dense(1, 5, 40_000)];
+    let long = long.into_iter().flat_map(|case| [-12.0, -500.0].map(|rise| case.values(Values::Rising(rise))));
+    scales.into_iter().chain(ramps).chain(falls).chain(long).collect()
 }
 
 fn empty(base: &Case) -> Vec<Case> {
