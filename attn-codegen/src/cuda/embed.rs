@@ -72,12 +72,7 @@ impl Pieces {
 }
 
 fn embedded<'a>(kernel: &Kernel, archs: impl Iterator<Item = &'a str>, pieces: &mut Pieces) -> TokenStream {
-    let (name, mut rest) = (&kernel.name, kernel.source.as_str());
-    let source = kernel.pieces.iter().map(|&len| {
-        let piece;
-        (piece, rest) = rest.split_at(len);
-        pieces.name(piece)
-    });
+    let (name, source) = (&kernel.name, kernel.fragments().map(|(_, text)| pieces.name(text)));
     let cubins = archs.map(|arch| {
         let file = format!("/{}", cubin_file(kernel, arch));
         quote!((#arch, ::core::include_bytes!(::core::concat!(::core::env!("OUT_DIR"), #file))))

@@ -23,8 +23,8 @@ pub struct Kernel {
     pub archs: &'static [&'static str],
     /// Whether it must not spill registers.
     pub tuned: bool,
-    /// The length of each fragment in `source`.
-    pieces: Vec<usize>,
+    /// The parts of `source`, each with the name of its template.
+    pieces: Vec<(&'static str, String)>,
 }
 
 impl Kernel {
@@ -40,8 +40,13 @@ impl Kernel {
         let tile = (launch.family != Family::Simple).then(|| format!("_{}x{}", launch.rows, launch.keys));
         let name = format!("fwd_{family}_{}{}", key.words().join("_"), tile.unwrap_or_default());
         let pieces = source::pieces(&name, key, &key.variant.program(), tiling);
-        let (source, pieces) = (pieces.concat(), pieces.iter().map(String::len).collect());
+        let source = pieces.iter().map(|(_, text)| text.as_str()).collect();
         Self { name, source, launch, archs, tuned: launch.family == Family::Hopper, pieces }
+    }
+
+    /// The parts of the source in order, each with the name of its template.
+    pub fn fragments(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        self.pieces.iter().map(|(name, text)| (*name, text.as_str()))
     }
 }
 

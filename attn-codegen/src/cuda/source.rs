@@ -17,8 +17,8 @@ const HOPPER: &[&str] = &["ptx/sm90", "ptx/wgmma", "hopper/shared", "hopper/prod
 const CONSUMER: &[&str] = &["hopper/consumer", "hopper/main"];
 const AMPERE: &[&str] = &["ptx/sm80", "ampere"];
 
-/// The kernel's source, one piece a fragment.
-pub fn pieces(name: &str, key: &Key, program: &Program, tiling: &Tiling) -> Vec<String> {
+/// The kernel's source, as the name and the text of each fragment.
+pub fn pieces(name: &str, key: &Key, program: &Program, tiling: &Tiling) -> Vec<(&'static str, String)> {
     let context = Context::new(name, key, program, tiling);
     let map: &[&str] = if context.has_map { &["block_map"] } else { &[] };
     let recompute: &[&str] = if context.optimistic { &["hopper/recompute"] } else { &[] };
@@ -27,7 +27,7 @@ pub fn pieces(name: &str, key: &Key, program: &Program, tiling: &Tiling) -> Vec<
         Family::Ampere => [COMMON, TILED, map, AMPERE].concat(),
         Family::Simple => [COMMON, &["simple"]].concat(),
     };
-    fragments.iter().map(|fragment| render(&format!("cuda/{fragment}.j2"), &context) + "\n").collect()
+    fragments.into_iter().map(|fragment| (fragment, render(&format!("cuda/{fragment}.j2"), &context) + "\n")).collect()
 }
 
 #[derive(Default, Serialize)]

@@ -1,7 +1,7 @@
 //! Tile sizes and pipelines: pure functions of the head dims and of what the variant costs.
 
 use attn_spec::cuda::{Family, Launch, PANEL, SHARED_SM80, SHARED_SM86, SHARED_SM90};
-use attn_spec::ir::{Expr, Node};
+use attn_spec::ir::{Expr, Node, TileRule};
 use attn_spec::{DType, Key, Program};
 
 use super::expr::Staged;
@@ -85,9 +85,9 @@ impl Tiling {
 
     /// Measured on an H100 with `attn-tune`. The consumers' registers bound the keys, and then shared memory does.
     fn hopper(self, cost: Cost) -> Self {
-        let light = cost <= Cost::Masked;
+        let light = cost <= Cost::Mapped;
         let sizes: &[(u32, u32)] = match self.v_dim {
-            ..=64 if light => &[(192, 128), (128, 128), (128, 64)],
+            ..=64 if cost <= Cost::Masked => &[(192, 128), (128, 128), (128, 64)],
             ..=96 if light => &[(192, 96), (128, 128), (128, 64)],
             ..=128 if cost == Cost::Gathering => &[(128, 96), (128, 64)],
             ..=128 => &[(128, 128), (128, 64)],
@@ -96,7 +96,7 @@ impl Tiling {
         };
         let cut = |(rows, keys): (u32, u32), stages, part_dim, sides| {
             let (narrow, whole) = (light && self.v_dim <= 128, part_dim == self.qk_dim);
-            let holds = narrow && whole && rows == 128 && (cost == Cost::Masked || stages != [2, 2, 2]);
+            let holds = narrow && whole && rows == 128 && (cost != Cost::Plain || stages != [2, 2, 2]);
             let pipeline = Pipeline::Hopper(Hopper {
                 stages,
                 part_dim,
@@ -119,10 +119,10 @@ impl Tiling {
 
     fn ampere(self, cost: Cost, shared_bytes: u32) -> Self {
         let sizes: &[(u32, u32, u32)] = match (self.v_dim, cost) {
-            (..=64, Cost::Plain | Cost::Masked) => &[(128, 64, 2)],
-            (..=128, Cost::Plain | Cost::Masked) => &[(128, 32, 2)],
+            (..=64, Cost::Plain | Cost::Masked | Cost::Mapped) => &[(128, 64, 2)],
+            (..=128, Cost::Plain | Cost::Masked | Cost::Mapped) => &[(128, 32, 2)],
             (..=128, _) => &[(64, 64, 1)],
-            (_, Cost::Plain | Cost::Masked) => &[(128, 64, 1), (64, 64, 1)],
+            (_, Cost::Plain | Cost::Masked | Cost::Mapped) => &[(128, 64, 1), (64, 64, 1)],
             _ => &[],
         };
         let narrow = [(64, 32, 1), (64, 16, 1), (32, 16, 1), (16, 16, 1)];
@@ -169,6 +169,8 @@ enum Cost {
     Plain,
     /// It has a simple mask.
     Masked,
+    /// Its mask is simple but for loads by the query or by the key, as for padding or documents.
+    Mapped,
     /// Its expressions need registers of their own.
     Heavy,
     /// Its score loads a value for every element, and so needs still more.
@@ -188,6 +190,8 @@ impl Cost {
             Self::Gathering
         } else if score.is_some() || mask.is_some_and(|mask| long(mask) || gathers(mask) > 0) {
             Self::Heavy
+        } else if mask.is_some_and(|mask| TileRule::new(mask).mapped.is_some()) {
+            Self::Mapped
         } else if mask.is_some() {
             Self::Masked
         } else {

@@ -5,6 +5,8 @@ mod cuda;
 mod dims;
 mod packing;
 mod pitfalls;
+#[cfg(feature = "cuda")]
+mod ptx;
 mod rows;
 mod shapes;
 mod variants;
@@ -61,7 +63,7 @@ pub fn checks<D: Device>() -> Vec<Check<D>> {
 /// The whole suite, and the checks that only a GPU can run.
 #[cfg(feature = "cuda")]
 pub fn cuda_checks() -> Vec<Check<attnsmith::Cuda>> {
-    cuda::checks().into_iter().chain(checks()).collect()
+    cuda::checks().into_iter().chain(ptx::checks()).chain(checks()).collect()
 }
 
 /// The two keys that most checks start from. They differ in type and in tile.
