@@ -36,24 +36,27 @@ pub trait OnDevice {
 pub struct Target {
     pub device: Option<DeviceName>,
     pub implementation: Option<Implementation>,
+    pub shared_memory: Option<usize>,
 }
 
 impl Target {
     /// For a command that opens no device.
     pub fn require_unset(&self) -> Result<()> {
         ensure!(
-            self.device.is_none() && self.implementation.is_none(),
-            "this command runs no kernel, so `--device` and `--implementation` don't apply to it"
+            self.device.is_none() && self.implementation.is_none() && self.shared_memory.is_none(),
+            "this command runs no kernel, so options such as `--device` and `--implementation` don't apply to it"
         );
         Ok(())
     }
 
     pub fn run(&self, command: &impl OnDevice) -> Result<()> {
         let implementation = self.implementation.unwrap_or_default();
+        let names_gpu = matches!(self.device, Some(DeviceName::Cuda(_)));
+        ensure!(names_gpu || self.shared_memory.is_none(), "`--shared-memory` needs `--device cuda`");
         match self.device {
             Some(DeviceName::Cpu) => command.run(&Cpu::new(), implementation),
-            Some(DeviceName::Cuda(ordinal)) => command.run(&open_cuda(ordinal)?, implementation),
-            None => match open_cuda(0) {
+            Some(DeviceName::Cuda(ordinal)) => command.run(&open_cuda(ordinal, self.shared_memory)?, implementation),
+            None => match open_cuda(0, None) {
                 Ok(gpu) => command.run(&gpu, implementation),
                 Err(reason) => {
                     eprintln!("note: using the CPU: {reason}");
@@ -69,11 +72,11 @@ pub fn is_cpu(device: &impl Device) -> bool {
 }
 
 #[cfg(feature = "cuda")]
-fn open_cuda(ordinal: usize) -> Result<attnsmith::Cuda> {
-    Ok(attnsmith::Cuda::new(ordinal)?)
+fn open_cuda(ordinal: usize, shared_memory: Option<usize>) -> Result<attnsmith::Cuda> {
+    Ok(attnsmith::Cuda::new(ordinal)?.with_shared_memory(shared_memory.unwrap_or(usize::MAX)))
 }
 
 #[cfg(not(feature = "cuda"))]
-fn open_cuda(_: usize) -> Result<Cpu> {
+fn open_cuda(_: usize, _: Option<usize>) -> Result<Cpu> {
     bail!("this program was built without the `cuda` feature")
 }

@@ -40,6 +40,9 @@ struct Cli {
     /// Forces a kernel family: reference, portable or tuned [default: the fastest that serves the call]
     #[arg(long, global = true, help_heading = DEVICE_HEADING)]
     implementation: Option<Implementation>,
+    /// Chooses GPU kernels as a card with this much shared memory for a block would
+    #[arg(long, global = true, hide = true, value_name = "BYTES")]
+    shared_memory: Option<usize>,
     #[command(subcommand)]
     command: Command,
 }
@@ -77,7 +80,7 @@ fn main() -> ExitCode {
 }
 
 fn dispatch(cli: Cli) -> Result<()> {
-    let target = Target { device: cli.device, implementation: cli.implementation };
+    let target = Target { device: cli.device, implementation: cli.implementation, shared_memory: cli.shared_memory };
     match cli.command {
         Command::Demo(demo) => target.run(&demo),
         Command::Run(run) => target.run(&run),

@@ -64,4 +64,5 @@ fn a_device_that_is_missing_is_never_replaced() {
 #[test]
 fn device_options_are_refused_where_they_would_do_nothing() {
     assert_refused(&attnsmith(&["list", "--device", "cpu"]), &["--device"]);
+    assert_refused(&attnsmith(&["--shared-memory", "101376", "demo", "--device", "cpu"]), &["`--device cuda`"]);
 }
