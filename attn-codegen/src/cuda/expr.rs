@@ -113,7 +113,7 @@ fn unary(op: UnaryOp, operand: Type) -> &'static str {
         (UnaryOp::Exp, _) => "expf",
         (UnaryOp::Ln, _) => "logf",
         (UnaryOp::Sqrt, _) => "sqrtf",
-        (UnaryOp::Tanh, _) => "tanhf",
+        (UnaryOp::Tanh, _) => "hyperbolic_tangent",
         (UnaryOp::Floor, _) => "floorf",
     }
 }

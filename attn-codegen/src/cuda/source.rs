@@ -41,6 +41,7 @@ struct Context {
     arg_bytes: usize,
     entry: Entries,
     functions: Vec<Function>,
+    tiled: bool,
     has_score: bool,
     has_mask: bool,
     has_map: bool,
@@ -117,12 +118,13 @@ impl Context {
             structs: cuda::STRUCTS.iter().map(|s| Struct { name: s.name, fields: s.fields, bytes: s.bytes }).collect(),
             arg_rank: MAX_RANK,
             arg_bytes: size_of::<Arg>(),
+            tiled: launch.family != Family::Simple,
             has_score: program.score.is_some(),
             has_mask: program.mask.is_some(),
             has_sinks: program.sinks,
             ..Self::default()
         };
-        context.add_expressions(program, launch.family != Family::Simple);
+        context.add_expressions(program);
         match tiling.pipeline {
             Pipeline::Hopper(hopper) => context.add_hopper(tiling, hopper),
             Pipeline::Ampere { bands } => context.constants.push(("BANDS", bands)),
@@ -131,14 +133,14 @@ impl Context {
         context
     }
 
-    fn add_expressions(&mut self, program: &Program, tiled: bool) {
+    fn add_expressions(&mut self, program: &Program) {
         if let Some(score) = &program.score {
-            self.staged = Staged::find(score).filter(|_| tiled);
+            self.staged = Staged::find(score).filter(|_| self.tiled);
             self.functions.extend(self.staged.as_ref().map(|staged| staged.row(score)));
             self.functions.push(expr::score(score, self.staged.as_ref()));
         }
         let Some(mask) = &program.mask else { return };
-        if !tiled {
+        if !self.tiled {
             return self.functions.push(expr::predicate("visible", mask));
         }
         let rule = TileRule::new(mask);

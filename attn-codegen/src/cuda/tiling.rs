@@ -12,7 +12,7 @@ const HOPPER_BOOKKEEPING: u32 = 2048;
 const WIDEST_SLICE: u32 = 256;
 
 /// How one kernel is cut.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tiling {
     /// Channels of Q and K that it multiplies.
     pub qk_dim: u32,
@@ -29,7 +29,7 @@ pub struct Tiling {
 }
 
 /// What is particular to a family.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pipeline {
     /// One consumer warpgroup for every 64 rows and every side.
     Hopper(Hopper),
@@ -43,7 +43,7 @@ pub enum Pipeline {
 }
 
 /// The pipeline of a Hopper kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Hopper {
     /// Buffers for Q, K and V.
     pub stages: [u32; 3],

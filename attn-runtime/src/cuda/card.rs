@@ -9,7 +9,7 @@ use cudarc::driver::sys::CUdevice_attribute::{
 use cudarc::driver::{CudaContext, sys};
 
 use super::During;
-use super::module::Modules;
+use super::loader::Modules;
 use crate::error::fail;
 use crate::{Error, ErrorKind, Result};
 

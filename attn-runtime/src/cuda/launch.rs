@@ -7,7 +7,7 @@ use attn_spec::cuda::{Family, Launch, MAP_THREADS, PREPARE_THREADS, Params, Stri
 use attn_spec::{Align, Arg, ParamKind};
 use cudarc::driver::sys::{self, CUtensorMap};
 
-use super::scratch::{Extent, ORDER_OFFSET};
+use super::scratch::{Extent, ORDER_OFFSET, Scratch};
 use super::select::Kernels;
 use super::{Cuda, During, tensor_map};
 use crate::Result;
@@ -18,32 +18,30 @@ use crate::plan::Problem;
 /// # Safety
 /// As for `Backend::launch`, and the context must be current.
 pub unsafe fn launch(cuda: &Cuda, kernels: &Kernels, problem: &Problem, call: &Call) -> Result<()> {
-    let (shape, card, module) = (&problem.shape, &cuda.card, &kernels.main.module);
+    let (shape, card, module) = (&problem.shape, &cuda.card, &kernels.module);
     let (launch, Extent { works, .. }) = (module.launch, kernels.scratch.extent);
-    ensure!(
-        module.context.cu_ctx() == card.context.cu_ctx(),
-        "the plan was made for another GPU or context; plan again"
-    );
+    ensure!(module.is_in(&card.context), "the plan was made for another GPU or context; plan again");
     let aligned = [&call.q, &call.k, &call.v].iter().all(|tensor| tensor.is_aligned(shape.dtype.size()));
     ensure!(
         aligned || launch.family == Family::Simple,
         "the plan is for rows of `q`, `k` and `v` that start on 16-byte boundaries, but these don't; plan again"
     );
     let call = &with_readable_addresses(problem, call);
-    let mut params = params(cuda, problem, call, launch, kernels.scratch.extent);
-    let map = kernels.map.as_ref().map(|(function, reads)| (function, kernels.scratch.map(reads, shape, call)));
+    let mut params = params(cuda, problem, call, launch, &kernels.scratch);
+    let map = module.map.as_ref().map(|(function, reads)| (function, kernels.scratch.map(reads, shape, call)));
     params.map = map.map_or_else(Strided::default, |(_, (map, _))| map);
     let persistent = launch.family == Family::Hopper;
     let maps = persistent.then(|| tensor_maps(problem, &params, launch)).transpose()?;
-    let probs = kernels.probs.as_ref().map(|probs| Ok((probs, Extent::of(shape, probs.module.launch)?))).transpose()?;
+    let probs = kernels.probs.as_ref().and_then(|simple| Some((simple.probs.as_ref()?, simple.launch)));
+    let probs = probs.map(|(probs, launch)| Ok((probs, launch.threads, Extent::of(shape, launch)?))).transpose()?;
     // A kernel takes as many of the arguments, and as many of the slots, as it declares.
     let arguments = |params: &Params| [pointer(params), pointer(&call.args), maps.as_ref().map_or(null_mut(), pointer)];
     let (stream, multiprocessors) = (&*cuda.stream, card.multiprocessors);
     // SAFETY: the arguments have the layouts that the kernels assert, and the caller vouches for the addresses in them.
     // The kernels stay inside the shapes and the workspace, whatever the index arrays hold.
     unsafe {
-        if let Some(prepare) = &kernels.prepare {
-            prepare.launch(stream, [multiprocessors, PREPARE_THREADS, 0], &mut arguments(&params))?;
+        if shape.is_ragged() {
+            module.prepare.launch(stream, [multiprocessors, PREPARE_THREADS, 0], &mut arguments(&params))?;
         } else if params.counter != 0 {
             sys::cuMemsetD32Async(params.counter, 0, 1, stream.cu_stream()).result().during("clearing a counter")?;
         }
@@ -53,11 +51,11 @@ pub unsafe fn launch(cuda: &Cuda, kernels: &Kernels, problem: &Problem, call: &C
         }
         if works > 0 {
             let blocks = if persistent { works.min(multiprocessors) } else { works };
-            kernels.main.launch(stream, [blocks, launch.threads, launch.shared_bytes], &mut arguments(&params))?;
+            module.main.launch(stream, [blocks, launch.threads, launch.shared_bytes], &mut arguments(&params))?;
         }
-        if let Some((probs, Extent { tiles, works })) = probs {
+        if let Some((probs, threads, Extent { tiles, works })) = probs {
             let params = Params { tiles, works, ..params };
-            probs.launch(stream, [works, probs.module.launch.threads, 0], &mut arguments(&params))?;
+            probs.launch(stream, [works, threads, 0], &mut arguments(&params))?;
         }
     }
     Ok(())
@@ -81,7 +79,7 @@ fn with_readable_addresses(problem: &Problem, call: &Call) -> Call {
     call
 }
 
-fn params(cuda: &Cuda, problem: &Problem, call: &Call, launch: Launch, extent: Extent) -> Params {
+fn params(cuda: &Cuda, problem: &Problem, call: &Call, launch: Launch, scratch: &Scratch) -> Params {
     let (shape, card) = (&problem.shape, &cuda.card);
     let strided = |tensor: Operand| {
         let [batch, head, row] = [tensor.batch, tensor.head, tensor.row].map(|stride| stride as i64);
@@ -91,8 +89,6 @@ fn params(cuda: &Cuda, problem: &Problem, call: &Call, launch: Launch, extent: E
     let persistent = launch.family == Family::Hopper;
     let masked = problem.program.mask.is_some();
     let uneven = masked || shape.is_ragged() || call.kv_lens.is_some();
-    // Two rounds pair long work with short by themselves, and clearing a counter would cost more than it gains.
-    let counted = persistent && uneven && extent.works > 2 * card.multiprocessors;
     Params {
         q: strided(call.q),
         k: strided(call.k),
@@ -105,7 +101,7 @@ fn params(cuda: &Cuda, problem: &Problem, call: &Call, launch: Launch, extent: E
         kv_offsets,
         kv_lens: call.kv_lens.unwrap_or(0) as u64,
         sinks: call.sinks.unwrap_or(0) as u64,
-        counter: if counted { call.workspace as u64 } else { 0 },
+        counter: if scratch.has_counter && uneven { call.workspace as u64 } else { 0 },
         order: if shape.is_ragged() { (call.workspace + ORDER_OFFSET) as u64 } else { 0 },
         group: (shape.q_heads / shape.kv_heads) as i32,
         q_heads: shape.q_heads as i32,
@@ -118,10 +114,10 @@ fn params(cuda: &Cuda, problem: &Problem, call: &Call, launch: Launch, extent: E
         first_pos: problem.align.first(0, 0),
         out_aligned: call.out.is_aligned(shape.dtype.size()).into(),
         scale: problem.scale,
-        tiles: extent.tiles,
+        tiles: scratch.extent.tiles,
         // Twice the resident thread blocks: on average a tile is half as long as the longest.
         tail: if masked { if persistent { 2 } else { 4 } } else { 0 } * card.multiprocessors,
-        works: extent.works,
+        works: scratch.extent.works,
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod card;
 mod launch;
+mod loader;
 mod memory;
 mod module;
 mod scratch;

@@ -40,6 +40,8 @@ impl Extent {
 #[derive(Clone, Copy, Debug)]
 pub struct Scratch {
     pub extent: Extent,
+    /// Whether a run whose work is uneven shares it out by a counter.
+    pub has_counter: bool,
     map_offset: usize,
     /// Of a row of the map.
     blocks: usize,
@@ -47,13 +49,15 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    pub fn new(shape: &Shape, launch: Launch, map: Option<&MapReads>) -> Result<Self> {
+    pub fn new(shape: &Shape, launch: Launch, map: Option<&MapReads>, multiprocessors: u32) -> Result<Self> {
         let (extent, blocks) = (Extent::of(shape, launch)?, shape.kv_len.div_ceil(launch.keys as usize));
         let map_offset = ORDER_OFFSET + if shape.is_ragged() { 8 * (shape.batch + 1) } else { 0 };
         // A plan serves tensors of any broadcast, so it has room for the largest map.
         let map_bytes = map.map_or(0, |map| blocks * map.sizes(shape, extent, None).iter().product::<usize>());
-        let needed = shape.is_ragged() || map.is_some() || launch.family == Family::Hopper;
-        Ok(Self { extent, map_offset, blocks, bytes: if needed { map_offset + map_bytes } else { 0 } })
+        // Two rounds pair long work with short by themselves, and clearing a counter would cost more than it gains.
+        let has_counter = launch.family == Family::Hopper && extent.works > 2 * multiprocessors;
+        let needed = shape.is_ragged() || map.is_some() || has_counter;
+        Ok(Self { extent, has_counter, map_offset, blocks, bytes: if needed { map_offset + map_bytes } else { 0 } })
     }
 
     /// The block map of this call, and its number of entries.

@@ -2,25 +2,24 @@
 
 use std::sync::Arc;
 
-use attn_spec::cuda::{Embedded, Family, Launch, entry};
-use attn_spec::ir::TileRule;
+use attn_spec::cuda::{Embedded, Family, Launch};
 use attn_spec::{DType, Implementation, Key};
 
 use super::Cuda;
-use super::module::{Code, Function, Module};
-use super::scratch::{MapReads, Scratch};
+use super::loader::{Code, Wish};
+use super::module::Module;
+use super::scratch::Scratch;
 use crate::Result;
 use crate::device::Selection;
 use crate::error::fail;
 use crate::plan::Problem;
 use crate::table::Table;
 
-/// What a run launches, in this order.
+/// What a run launches.
 pub struct Kernels {
-    pub(super) prepare: Option<Function>,
-    pub(super) map: Option<(Function, MapReads)>,
-    pub(super) main: Function,
-    pub(super) probs: Option<Function>,
+    pub(super) module: Arc<Module>,
+    /// The simple family's module, if the plan computes the weights.
+    pub(super) probs: Option<Arc<Module>>,
     pub(super) scratch: Scratch,
 }
 
@@ -39,23 +38,11 @@ pub fn select(cuda: &Cuda, table: &Table, problem: &Problem) -> Result<Selection
     };
     let origin = Origin::of(cuda, table, &problem.key)?;
     let module = origin.load(cuda, family)?;
-    let tiled_mask = problem.program.mask.as_ref().filter(|_| family != Family::Simple);
-    let map_reads = tiled_mask.and_then(|mask| TileRule::new(mask).mapped).map(|mapped| MapReads::of(&mapped));
-    let scratch = Scratch::new(&problem.shape, module.launch, map_reads.as_ref())?;
-    let probs = problem.return_probs.then(|| origin.load(cuda, Family::Simple)?.function(entry::PROBS));
-    let kernels = Kernels {
-        prepare: problem.shape.is_ragged().then(|| module.function(entry::PREPARE)).transpose()?,
-        map: map_reads.map(|reads| Ok((module.function(entry::MAP)?, reads))).transpose()?,
-        main: module.function(entry::MAIN)?,
-        probs: probs.transpose()?,
-        scratch,
-    };
-    Ok(Selection {
-        name: module.name.clone(),
-        fallback: fallback.map(str::to_owned),
-        workspace_bytes: scratch.bytes,
-        kernels,
-    })
+    let map = module.map.as_ref().map(|(_, reads)| reads);
+    let scratch = Scratch::new(&problem.shape, module.launch, map, cuda.card.multiprocessors)?;
+    let probs = problem.return_probs.then(|| origin.load(cuda, Family::Simple)).transpose()?;
+    let (name, fallback) = (module.name.clone(), fallback.map(str::to_owned));
+    Ok(Selection { name, fallback, workspace_bytes: scratch.bytes, kernels: Kernels { module, probs, scratch } })
 }
 
 /// What keeps a problem off the tensor cores.
@@ -96,33 +83,49 @@ impl<'a> Origin<'a> {
         Ok(row.map_or_else(generated, |(key, row)| Self::Table(key, row.cuda)))
     }
 
-    /// The fastest kernel that fits the card, of `family` or, failing that, of the next tiled one.
     fn load(&self, cuda: &Cuda, family: Family) -> Result<Arc<Module>> {
-        let suits = |launch: Launch| {
-            let allowed = launch.family == family || (family, launch.family) == (Family::Hopper, Family::Ampere);
-            allowed && launch.shared_bytes <= cuda.shared_bytes
+        let wish = Wish {
+            family,
+            shared_bytes: cuda.shared_bytes,
+            #[cfg(feature = "jit")]
+            tiling: cuda.tiling,
         };
-        let module = match self {
-            Self::Table(key, kernels) => kernels.iter().find(|kernel| suits(kernel.launch)).map(|kernel| {
-                let code =
-                    || Code { name: kernel.name.to_owned(), source: kernel.source.concat(), cubins: kernel.cubins };
-                cuda.card.module(key, kernel.name.to_owned(), kernel.launch, code)
-            }),
+        let code = || {
+            let Some(code) = self.code(wish) else {
+                fail!(
+                    Unsupported,
+                    "no tiled kernel fits in {} bytes of shared memory; use `reference`",
+                    wish.shared_bytes
+                )
+            };
+            Ok(code)
+        };
+        match self {
+            Self::Table(key, _) => cuda.card.module(key, wish, code),
+            #[cfg(feature = "jit")]
+            Self::Generator(key) => cuda.card.module(key, wish, code),
+        }
+    }
+
+    /// The fastest kernel that fits the card, of the family wished for or, failing that, of the next tiled one.
+    fn code(&self, wish: Wish) -> Option<Code> {
+        let suits = |launch: Launch| {
+            let allowed =
+                launch.family == wish.family || (wish.family, launch.family) == (Family::Hopper, Family::Ampere);
+            allowed && launch.shared_bytes <= wish.shared_bytes
+        };
+        match self {
+            Self::Table(_, kernels) => {
+                let &Embedded { name, launch, source, cubins } = kernels.iter().find(|kernel| suits(kernel.launch))?;
+                Some(Code { name: name.to_owned(), launch, source: source.concat(), cubins })
+            }
             #[cfg(feature = "jit")]
             Self::Generator(key) => {
-                let mut tilings = cuda.tiling.into_iter().chain(attn_codegen::cuda::tilings(key));
-                tilings.find(|tiling| suits(tiling.launch())).map(|tiling| {
-                    cuda.card.module(key, format!("{tiling:?}"), tiling.launch(), || {
-                        let attn_codegen::cuda::Kernel { name, source, .. } =
-                            attn_codegen::cuda::Kernel::new(key, &tiling);
-                        Code { name, source, cubins: &[] }
-                    })
-                })
+                use attn_codegen::cuda::{Kernel, tilings};
+                let tiling = wish.tiling.into_iter().chain(tilings(key)).find(|tiling| suits(tiling.launch()))?;
+                let Kernel { name, launch, source, .. } = Kernel::new(key, &tiling);
+                Some(Code { name, launch, source, cubins: &[] })
             }
-        };
-        let Some(module) = module else {
-            fail!(Unsupported, "no tiled kernel fits in {} bytes of shared memory; use `reference`", cuda.shared_bytes)
-        };
-        module
+        }
     }
 }

@@ -45,6 +45,9 @@ FN void check_common(Tally tally) {
   tally.expect(CONVERSIONS, widen(Element{u16(pair)}) == x && widen(Element{u16(pair >> 16)}) == 2 * x);
   tally.expect(CONVERSIONS, widen(element(4095.9f)) == 4096 && exp2_fast(HIDDEN) == 0 && exp2_fast(0) == 1);
 
+  for (float y = x * 1e-9f + 3e-11f * warp(); fabsf(y) < 200; y *= 1.01f)
+    tally.expect(CONVERSIONS, fabsf(hyperbolic_tangent(y) - tanhf(y)) <= 0x1p-17f * fabsf(tanhf(y)));
+
   tally.expect(LANES, max_of_lanes<4>(lane()) == (lane() | 3) && sum_of_lanes<32>(lane()) == 496);
 
   // The compiler can't know this zero, so the GPU does the arithmetic.
