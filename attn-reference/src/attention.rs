@@ -187,7 +187,9 @@ impl<'a> Attention<'a> {
         if let Some(custom) = self.score {
             score = precision.round(custom(site, score));
         }
-        self.bias.map_or(score, |bias| precision.round(score + bias(site)))
+        // `-inf` hides a key whatever its score is.
+        let add = |bias: f64| if bias == f64::NEG_INFINITY { bias } else { precision.round(score + bias) };
+        self.bias.map_or(score, |bias| add(bias(site)))
     }
 
     fn kv_head(&self, query: Query) -> usize {

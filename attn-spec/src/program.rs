@@ -123,7 +123,10 @@ impl Lowering {
         }
         if let Some(dtype) = self.features.mask.filter(|dtype| dtype.is_float()) {
             let bias = self.dense_mask(dtype);
-            score = self.ir.binary(BinaryOp::Add, score, bias);
+            // `-inf` hides a key even if its score is NaN or `inf`, which a sum would not.
+            let (sum, lowest) = (self.ir.binary(BinaryOp::Add, score, bias), self.ir.float(f32::NEG_INFINITY));
+            let hidden = self.ir.binary(BinaryOp::Eq, bias, lowest);
+            score = self.ir.select(hidden, lowest, sum);
         }
         (score != unchanged).then(|| self.ir.finish(score))
     }

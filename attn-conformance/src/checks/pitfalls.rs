@@ -31,6 +31,7 @@ pub fn checks<D: Device>() -> Vec<Check<D>> {
         Check::cases("pitfall::long_accumulation", long_accumulation),
         Check::new("pitfall::sink_under_split_kv", sink_under_split_kv),
         Check::new("pitfall::merge_in_the_wrong_base", merge_in_the_wrong_base),
+        Check::new("pitfall::infinite_bias_only_added", infinite_bias_only_added),
         Check::new("pitfall::inputs_changed_or_determinism_dropped", repeated_runs).quick(),
         Check::new("pitfall::indices_out_of_range", indices_out_of_range),
         Check::new("pitfall::option_accepted_and_ignored", |rig| each_changes_the_result(rig, options)),
@@ -144,6 +145,19 @@ fn merge_in_the_wrong_base<D: Device>(rig: &Rig<D>) -> Result<()> {
     for (key, visible) in data.key_padding.iter_mut().flat_map(|padding| padding.values.iter_mut().enumerate()) {
         *visible = f32::from(!(1..KEYS - 3).contains(&key));
     }
+    require_three_quarters(rig, &case, &data)
+}
+
+/// One key with V = 0 and three with V = 1. The others are NaN in K, and have `-inf` in an additive mask.
+fn infinite_bias_only_added<D: Device>(rig: &Rig<D>) -> Result<()> {
+    let base = f16_64().heads(1, 1).dense(1, 20, 200).values(Values::Ones);
+    let case = Case { mask: Some(Mask::new(DType::F16, Pattern::Scattered, "k")), ..base };
+    let mut data = Data::new(&case);
+    let mask = &mut data.mask.as_mut().context("no mask")?.values;
+    mask.fill(f32::NEG_INFINITY);
+    mask[..4].fill(0.0);
+    data.v.values[..64].fill(0.0);
+    data.k.values[4 * 64..].fill(f32::NAN);
     require_three_quarters(rig, &case, &data)
 }
 

@@ -70,7 +70,7 @@ impl Cuda {
         Self { stream, ..self.clone() }
     }
 
-    /// The same device, choosing kernels as a card with less shared memory would.
+    /// The same device, choosing kernels as a card with less shared memory, and so without `wgmma`, would.
     #[doc(hidden)]
     pub fn with_shared_memory(&self, bytes: usize) -> Self {
         Self { shared_bytes: bytes.min(self.shared_bytes as usize) as u32, ..self.clone() }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use attn_spec::cuda::{Embedded, Family, Launch};
+use attn_spec::cuda::{Embedded, Family, Launch, SHARED_SM90};
 use attn_spec::{DType, Implementation, Key};
 
 use super::Cuda;
@@ -24,7 +24,7 @@ pub struct Kernels {
 }
 
 pub fn select(cuda: &Cuda, table: &Table, problem: &Problem) -> Result<Selection<Kernels>> {
-    let best = if cuda.card.has_wgmma() { Family::Hopper } else { Family::Ampere };
+    let best = if cuda.card.has_wgmma() && cuda.shared_bytes >= SHARED_SM90 { Family::Hopper } else { Family::Ampere };
     let (family, fallback) = match (problem.implementation, obstacle(problem)) {
         (Implementation::Reference, _) => (Family::Simple, Some("the reference implementation was asked for")),
         (Implementation::Auto, Some(obstacle)) => (Family::Simple, Some(obstacle)),
@@ -107,13 +107,9 @@ impl<'a> Origin<'a> {
         }
     }
 
-    /// The fastest kernel that fits the card, of the family wished for or, failing that, of the next tiled one.
+    /// The family's fastest kernel that fits the card.
     fn code(&self, wish: Wish) -> Option<Code> {
-        let suits = |launch: Launch| {
-            let allowed =
-                launch.family == wish.family || (wish.family, launch.family) == (Family::Hopper, Family::Ampere);
-            allowed && launch.shared_bytes <= wish.shared_bytes
-        };
+        let suits = |launch: Launch| launch.family == wish.family && launch.shared_bytes <= wish.shared_bytes;
         match self {
             Self::Table(_, kernels) => {
                 let &Embedded { name, launch, source, cubins } = kernels.iter().find(|kernel| suits(kernel.launch))?;
