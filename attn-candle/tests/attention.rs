@@ -203,6 +203,6 @@ fn bad_input_is_named(device: Device) -> Result<()> {
         assert!(message.contains(expected), "{message}");
     }
     let out = bsnd().forward(Var::from_tensor(q)?.as_tensor(), k, v)?;
-    assert!(out.sum_all()?.backward().unwrap_err().to_string().contains("backward is not supported for attnsmith"));
+    assert!(out.backward().unwrap_err().to_string().contains("backward is not supported for attnsmith"));
     Ok(())
 }

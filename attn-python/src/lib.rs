@@ -1,11 +1,12 @@
 //! `attnsmith._native`: the body of the torch op `attnsmith::attention`.
 //!
-//! Tensors are read through their Python methods, so one build serves every version of torch.
+//! Tensors are read through DLPack and made by their Python methods, so one build serves every version of torch.
 
 mod call;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod dlpack;
 mod error;
 mod expressions;
 mod plans;

@@ -23,9 +23,9 @@ const SLOW: Duration = Duration::from_secs(1);
 struct Signature {
     place: Place,
     threads: usize,
-    options: Options,
     /// Type, shape and whether the rows are aligned.
     tensors: ArrayVec<Option<(DType, Dims, bool)>, 9>,
+    options: Options,
 }
 
 trait AnyPlan: Any {

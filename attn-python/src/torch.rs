@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyDict, PyList, PyTuple};
 
+use crate::dlpack::{Described, Exchange};
 use crate::error::{invalid, raise};
 
 /// A shape, or strides in elements.
@@ -20,7 +21,8 @@ pub type Dims = ArrayVec<usize, MAX_RANK>;
 pub struct Torch {
     tensor: Py<PyAny>,
     parameter: Py<PyAny>,
-    dtypes: [(Py<PyAny>, DType); 5],
+    exchange: Exchange,
+    float32: Py<PyAny>,
     uint8: Py<PyAny>,
     contiguous_format: Py<PyAny>,
     is_grad_enabled: Py<PyAny>,
@@ -36,13 +38,8 @@ impl Torch {
             Ok(Self {
                 tensor: get("Tensor")?,
                 parameter: torch.getattr("nn")?.getattr("Parameter")?.unbind(),
-                dtypes: [
-                    (get("bfloat16")?, DType::Bf16),
-                    (get("float16")?, DType::F16),
-                    (get("float32")?, DType::F32),
-                    (get("int32")?, DType::I32),
-                    (get("bool")?, DType::Bool),
-                ],
+                exchange: Exchange::of(&torch.getattr("Tensor")?)?,
+                float32: get("float32")?,
                 uint8: get("uint8")?,
                 contiguous_format: get("contiguous_format")?,
                 is_grad_enabled: get("is_grad_enabled")?,
@@ -84,20 +81,6 @@ pub enum Place {
     Cuda(usize),
 }
 
-impl Place {
-    fn of(name: &str, tensor: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let py = tensor.py();
-        if tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
-            Ok(Self::Cuda(tensor.call_method0(intern!(py, "get_device"))?.extract()?))
-        } else if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
-            Ok(Self::Cpu)
-        } else {
-            let device = tensor.getattr("device")?;
-            Err(PyNotImplementedError::new_err(format!("`{name}` is on {device}, but attnsmith runs on cpu and cuda")))
-        }
-    }
-}
-
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -126,24 +109,27 @@ impl<'py> Tensor<'py> {
             let kind = object.get_type().name()?;
             return Err(PyTypeError::new_err(format!("`{name}` must be a torch.Tensor, not {kind}")));
         }
-        let given = object.getattr(intern!(py, "dtype"))?;
-        let Some(&(_, dtype)) = torch.dtypes.iter().find(|(known, _)| given.is(known)) else {
-            return Err(PyTypeError::new_err(format!(
-                "`{name}` is {given}, but attnsmith takes float32, float16, bfloat16, int32 and bool; convert it"
-            )));
-        };
         // Such a view's memory holds the negatives of its values.
         if object.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
             object = object.call_method0("resolve_neg")?;
         }
-        Ok(Self {
-            place: Place::of(name, &object)?,
-            dtype,
-            shape: dims(name, &object.getattr(intern!(py, "shape"))?)?,
-            strides: dims(name, &object.call_method0(intern!(py, "stride"))?)?,
-            address: address(&object)?,
-            object,
-        })
+        // SAFETY: it is a `torch.Tensor`.
+        let Described { place, dtype, axes, address } = unsafe { torch.exchange.describe(&object)? };
+        let Some(place) = place else {
+            let device = object.getattr("device")?;
+            return Err(PyNotImplementedError::new_err(format!("`{name}` is on {device}, not on a CPU or NVIDIA GPU")));
+        };
+        let Some(dtype) = dtype else {
+            let given = object.getattr("dtype")?;
+            return Err(PyTypeError::new_err(format!(
+                "`{name}` is {given}, but attnsmith takes float32, float16, bfloat16, int32 and bool; convert it"
+            )));
+        };
+        let Some((shape, strides)) = axes else {
+            let rank = object.getattr("ndim")?;
+            return Err(invalid(format!("`{name}` has {rank} axes, but a tensor has at most {MAX_RANK}")));
+        };
+        Ok(Self { object, place, dtype, shape, strides, address })
     }
 
     /// Replaces it by a row-major copy.
@@ -169,8 +155,11 @@ impl<'py> Tensor<'py> {
 
     /// An uninitialised row-major tensor on the same device, of the same type or else of f32.
     pub fn new_empty(&self, dtype: DType, shape: &[usize]) -> PyResult<Self> {
-        let known = Torch::get(self.object.py())?.dtypes.iter().find(|(_, known)| *known == dtype);
-        let object = self.allocate(known.filter(|_| dtype != self.dtype).map(|(object, _)| object), shape)?;
+        let float32 = &Torch::get(self.object.py())?.float32;
+        let (object, dtype) = match dtype == self.dtype {
+            true => (self.allocate(None, shape)?, dtype),
+            false => (self.allocate(Some(float32), shape)?, DType::F32),
+        };
         let (address, strides) = (address(&object)?, row_major(shape));
         Ok(Self { object, place: self.place, dtype, shape: shape.iter().copied().collect(), strides, address })
     }
@@ -210,14 +199,6 @@ impl<'py> Tensor<'py> {
 
 fn address(tensor: &Bound<'_, PyAny>) -> PyResult<usize> {
     tensor.call_method0(intern!(tensor.py(), "data_ptr"))?.extract()
-}
-
-fn dims(name: &str, tuple: &Bound<'_, PyAny>) -> PyResult<Dims> {
-    let tuple = tuple.cast::<PyTuple>()?;
-    if tuple.len() > MAX_RANK {
-        return Err(invalid(format!("`{name}` has {} axes, but a tensor has at most {MAX_RANK}", tuple.len())));
-    }
-    tuple.iter_borrowed().map(|len| len.extract::<usize>()).collect()
 }
 
 fn row_major(shape: &[usize]) -> Dims {

@@ -12,10 +12,13 @@ pytestmark = pytest.mark.cuda_only
 
 def test_work_goes_on_the_current_stream(draw):
     q, k, v = draw(3, 1, 2, 64, 64, dtype=torch.bfloat16)
-    attention(q, k, v)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(200_000_000)
+        # A kernel's first launch and a stream's first allocation may wait for the GPU, so they come first.
+        torch.cuda._sleep(1)
+        attention(q, k, v.fill_(1))
+        torch.cuda.synchronize()
+        torch.cuda._sleep(1_000_000_000)
         v.fill_(2)
         out = attention(q, k, v)
         assert not torch.cuda.current_stream().query(), "the call waited for the GPU"

@@ -99,6 +99,13 @@ def test_meta_tensors_give_shapes():
     assert (out.shape, lse.shape, out.device.type) == ((2, 5, 4, 3), (2, 4, 5), "meta")
 
 
+def test_a_meta_tensor_among_real_ones_is_refused(draw):
+    q, meta = draw(1, 2, 5, 8), torch.empty(2, device="meta")
+    for options in ({"sinks": meta}, {"score": "score + bias[head]", "params": {"bias": meta}}):
+        with pytest.raises(ValueError, match="a tensor is on meta"):
+            attention(q, q, q, **options)
+
+
 @pytest.mark.parametrize("learnt", ["q", "v", "mask", "sinks", "bias"])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_forward_pass_works_and_gradients_are_refused(draw, learnt, compiled):

@@ -49,6 +49,17 @@ def run(args: tuple[Any, ...]) -> Results:
     return out, lse if args[RETURN_LSE] else None, probs if args[RETURN_PROBS] else None
 
 
+def run_dense(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layout: str, causal: bool, align: str, scale: float | None
+) -> Tensor:
+    """What SDPA needs, without the time that `attention` takes over its many keywords."""
+    args: tuple[Any, ...] = (
+        q, k, v, mask, None, None, None, None, None, None, [], [], [],
+        layout, causal, align, None, None, None, None, False, False, False, "auto", scale, None, None,
+    )  # fmt: skip
+    return run(args)[0]
+
+
 def _refuse_tangents(args: Sequence[object]) -> None:
     """A custom op would drop them without a word."""
     for arg in args:
@@ -72,6 +83,10 @@ def _attention(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
 @_attention.register_fake
 def _attention_shapes(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = args[:3]
+    # One meta tensor sends a call here, and a result on a real device would then be uninitialised memory.
+    for tensor in (*args[: TENSOR_ARGUMENTS - 2], *args[TENSOR_ARGUMENTS - 1]):
+        if tensor is not None and tensor.device != q.device:
+            raise ValueError(f"a tensor is on {tensor.device} and `q` is on {q.device}; move them to one device")
     layout = args[LAYOUT].strip().upper()
     if layout not in ("BNSD", "BSND", "TND"):
         raise ValueError(f"unknown layout `{args[LAYOUT]}`; use one of BNSD, BSND, TND")

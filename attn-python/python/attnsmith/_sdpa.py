@@ -5,7 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnsmith._attention import attention, require_tensors
+from attnsmith._attention import require_tensors
+from attnsmith._op import run_dense
+
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 def scaled_dot_product_attention(
@@ -27,7 +30,8 @@ def scaled_dot_product_attention(
         require_tensors(query=query, key=key, value=value)
     if dropout_p:
         refuse_dropout(dropout_p)
-    query, key, value = autocast(query, key, value)
+    if is_any_autocast_enabled():
+        query, key, value = autocast(query, key, value)
     align = "top_left"
     if attn_mask is not None:
         require_tensors(attn_mask=attn_mask)
@@ -49,9 +53,8 @@ def scaled_dot_product_attention(
     if q_shape[2] > 1 and q_shape[1] > 1 and query.stride(1) < query.stride(2):
         # As in torch, the output's memory follows the query's, so that a model's transpose back copies nothing.
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        out = attention(q, k, v, layout="BSND", mask=attn_mask, causal=is_causal, align=align, scale=scale)
-        return out.transpose(1, 2)
-    return attention(query, key, value, mask=attn_mask, causal=is_causal, align=align, scale=scale)
+        return run_dense(q, k, v, attn_mask, "BSND", is_causal, align, scale).transpose(1, 2)
+    return run_dense(query, key, value, attn_mask, "BNSD", is_causal, align, scale)
 
 
 def refuse_dropout(dropout_p: float) -> None:
@@ -62,8 +65,6 @@ def refuse_dropout(dropout_p: float) -> None:
 
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The tensors as torch's attention would cast them under `torch.autocast`."""
-    if not torch._C._is_any_autocast_enabled():
-        return q, k, v
     device = "cuda" if q.is_cuda else "cpu"
     if not torch.is_autocast_enabled(device):
         return q, k, v
@@ -123,4 +124,4 @@ def _broadcast(
             mask = flatten(mask, mask.size(-3))
     kv_heads = k.size(-3) if k.size(-3) == v.size(-3) else heads
     q, k, v = flatten(q, heads), flatten(k, kv_heads), flatten(v, kv_heads)
-    return attention(q, k, v, mask=mask, causal=causal, align=align, scale=scale).view(out_shape)
+    return run_dense(q, k, v, mask, "BNSD", causal, align, scale).view(out_shape)

@@ -11,7 +11,7 @@ from transformers.utils import output_capturing
 
 from attnsmith import _stats
 from attnsmith._attention import Options, attention
-from attnsmith._sdpa import autocast
+from attnsmith._sdpa import autocast, is_any_autocast_enabled
 from attnsmith.transformers._compact import CompactMask, additive
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -44,7 +44,7 @@ def attention_forward(
     if attention_mask is None and is_causal and query.size(-2) > 1:
         causal = True
     wants_weights = _wants_weights(kwargs)
-    q, k, v = autocast(query, key, value)
+    q, k, v = autocast(query, key, value) if is_any_autocast_enabled() else (query, key, value)
     reason = _obstacle(q, k, v, attention_mask, kwargs)
     _count(reason)
     if reason is not None:
