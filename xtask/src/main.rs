@@ -10,15 +10,16 @@ mod support;
 mod tools;
 mod wheel;
 
-use std::process::ExitCode;
-use std::time::Instant;
+use std::io::Seek;
+use std::path::Path;
+use std::process::{Command, ExitCode};
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 /// A name, what it does, and the function that does it.
 type Task = (&'static str, &'static str, fn() -> Result<()>);
 
-/// What `all` runs, quickest first.
 const CHECKS: &[Task] =
     &[
         ("fmt", "rustfmt finds nothing to change", lint::rustfmt),
@@ -39,33 +40,67 @@ const CHORES: &[Task] = &[
     ("support", "rewrites the key table in docs/support.md", support::write),
 ];
 
+/// `all` runs these two lists side by side, since pip, mypy and pytest use one core each. `wheel` and `package` share a
+/// repository, so they must be in one list.
+const LANES: [&[&str]; 2] = [&["mypy", "wheel", "package", "cases"], &["fmt", "clippy", "candle", "cuda", "ruff"]];
+
+type Outcome = (&'static str, Result<()>, Duration);
+
 fn main() -> ExitCode {
-    let Some(tasks) = chosen(std::env::args().skip(1)) else {
-        eprintln!("usage: cargo xtask <task>...\n\n  {:8} runs every check", "all");
-        CHECKS.iter().chain(CHORES).for_each(|(name, about, _)| eprintln!("  {name:8} {about}"));
-        return ExitCode::FAILURE;
+    let names: Vec<String> = std::env::args().skip(1).collect();
+    let tasks: Option<Vec<&Task>> =
+        names.iter().map(|name| CHECKS.iter().chain(CHORES).find(|task| task.0 == name)).collect();
+    let outcomes = match tasks {
+        _ if names == ["all"] => all(),
+        Some(tasks) if !tasks.is_empty() => tasks.into_iter().map(run_here).collect(),
+        _ => {
+            eprintln!("usage: cargo xtask <task>...\n       cargo xtask all, for every check\n");
+            CHECKS.iter().chain(CHORES).for_each(|(name, about, _)| eprintln!("  {name:8} {about}"));
+            return ExitCode::FAILURE;
+        }
     };
-    let run = |&(name, about, task): &Task| {
-        eprintln!("== {name}: {about}");
-        let start = Instant::now();
-        (name, task().inspect_err(|error| eprintln!("error: {error:#}")), start.elapsed())
-    };
-    let results: Vec<_> = tasks.iter().map(run).collect();
-    for (name, result, time) in &results {
+    for (name, result, time) in &outcomes {
         let verdict = result.as_ref().map_or_else(|error| format!("FAILED: {error:#}"), |()| "ok".to_owned());
         println!("{name:8} {:4} s  {verdict}", time.as_secs());
     }
-    if results.iter().all(|(_, result, _)| result.is_ok()) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if outcomes.iter().all(|(_, result, _)| result.is_ok()) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-/// Nothing if there is no name, or an unknown one.
-fn chosen(names: impl Iterator<Item = String>) -> Option<Vec<Task>> {
-    let mut tasks = Vec::new();
-    for name in names {
-        match name.as_str() {
-            "all" => tasks.extend(CHECKS),
-            name => tasks.push(*CHECKS.iter().chain(CHORES).find(|(known, ..)| *known == name)?),
-        }
-    }
-    (!tasks.is_empty()).then_some(tasks)
+fn run_here(&(name, about, task): &Task) -> Outcome {
+    eprintln!("== {name}: {about}");
+    let start = Instant::now();
+    (name, task(), start.elapsed())
+}
+
+/// In a process of its own, whose output is printed in one piece.
+fn run_apart(program: &Path, name: &'static str) -> Outcome {
+    let start = Instant::now();
+    let run = || {
+        let mut log = tempfile::tempfile()?;
+        let status = Command::new(program).arg(name).stdout(log.try_clone()?).stderr(log.try_clone()?).status()?;
+        log.rewind()?;
+        std::io::copy(&mut log, &mut std::io::stderr().lock())?;
+        ensure!(status.success(), "see its output above");
+        Ok(())
+    };
+    (name, run(), start.elapsed())
+}
+
+fn all() -> Vec<Outcome> {
+    // Not `current_exe`: a check that builds the workspace may replace this program's file.
+    let program = &tools::target_dir().join("debug/xtask");
+    std::thread::scope(|scope| {
+        let lane = |names: &'static [&str]| {
+            scope.spawn(|| names.iter().map(|name| run_apart(program, name)).collect::<Vec<_>>())
+        };
+        LANES.map(lane).into_iter().flat_map(|lane| lane.join().expect("a lane only waits for processes")).collect()
+    })
+}
+
+#[test]
+fn every_check_is_in_one_lane() {
+    let (mut laned, mut checks) = (LANES.concat(), CHECKS.iter().map(|check| check.0).collect::<Vec<_>>());
+    laned.sort_unstable();
+    checks.sort_unstable();
+    assert_eq!(laned, checks);
 }

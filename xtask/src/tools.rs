@@ -57,6 +57,10 @@ impl Python {
     pub fn with(requirements: &[&str]) -> Result<Self> {
         let folder = root().join(std::env::var_os("ATTN_VENV").unwrap_or(".tools/venv".into()));
         let python = Self(folder.join("bin/python"));
+        // Checks run side by side, and two pips in one environment would damage it.
+        std::fs::create_dir_all(&folder)?;
+        let lock = std::fs::File::create(folder.join("xtask.lock"))?;
+        lock.lock()?;
         if !folder.join("bin/pip").exists() {
             run(command("python3").args(["-m", "venv"]).arg(&folder))?;
         }
