@@ -62,13 +62,26 @@ fn all_kernels() -> Result<Vec<Kernel>> {
     Ok(all)
 }
 
-/// Each kernel for each of its architectures. An f16 kernel differs from its bf16 twin only in the names of a few
-/// instructions, so its first architecture is enough.
+/// Every kernel for its first architecture, and one of each tiling for the others, whose instructions are the same.
+/// An f16 kernel differs from its bf16 twin only in the names of a few instructions, so unless it is checked for spills,
+/// one of each tiling is enough there too.
 fn jobs(kernels: &[Kernel]) -> Vec<(&Kernel, &'static str)> {
     let has_twin = |kernel: &Kernel| {
         let twin = kernel.name.replacen("_f16_", "_bf16_", 1);
         twin != kernel.name && kernels.iter().any(|other| other.name == twin)
     };
-    let archs = |kernel: &Kernel| if has_twin(kernel) { &kernel.archs[..1] } else { kernel.archs };
-    kernels.iter().flat_map(|kernel| archs(kernel).iter().map(move |&arch| (kernel, arch))).collect()
+    let mut seen = Vec::new();
+    let mut jobs = Vec::new();
+    for kernel in kernels {
+        let kind = (kernel.launch, has_twin(kernel));
+        let is_new = !seen.contains(&kind);
+        seen.push(kind);
+        let archs = match (is_new, kind.1) {
+            (true, false) => kernel.archs,
+            (false, true) if !kernel.tuned => &[],
+            _ => &kernel.archs[..1],
+        };
+        jobs.extend(archs.iter().map(|&arch| (kernel, arch)));
+    }
+    jobs
 }

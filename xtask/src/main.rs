@@ -42,7 +42,7 @@ const CHORES: &[Task] = &[
 
 /// `all` runs these two lists side by side, since pip, mypy and pytest use one core each. `wheel` and `package` share a
 /// repository, so they must be in one list.
-const LANES: [&[&str]; 2] = [&["mypy", "wheel", "package", "cases"], &["fmt", "clippy", "candle", "cuda", "ruff"]];
+const LANES: [&[&str]; 2] = [&["mypy", "wheel", "package"], &["fmt", "clippy", "candle", "cuda", "cases", "ruff"]];
 
 type Outcome = (&'static str, Result<()>, Duration);
 

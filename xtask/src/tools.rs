@@ -64,7 +64,9 @@ impl Python {
         if !folder.join("bin/pip").exists() {
             run(command("python3").args(["-m", "venv"]).arg(&folder))?;
         }
-        run(python.module("pip").args(["install", "--quiet", "--disable-pip-version-check"]).args(requirements))?;
+        // Most of torch is never imported, and compiling all of it takes a minute.
+        let quickly = ["--quiet", "--disable-pip-version-check", "--no-compile"];
+        run(python.module("pip").arg("install").args(quickly).args(requirements))?;
         Ok(python)
     }
 

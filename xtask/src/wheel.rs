@@ -38,7 +38,7 @@ pub fn check() -> Result<()> {
     let (borrowed, own) =
         (output(tools.interpreter().args(["-c", PRINT_PACKAGES]))?, output(&mut python(&["-c", PRINT_PACKAGES]))?);
     fs::write(Path::new(own.trim()).join("tools.pth"), borrowed)?;
-    let install = || python(&["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]);
+    let install = || python(&["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]);
     let pytest = |selection: &[&str]| {
         run(python(&["-m", "pytest", "--quiet"]).arg(root().join("attn-python/tests")).args(selection))
     };
