@@ -63,6 +63,16 @@ fn cuda_kernels_are_embedded_exactly_with_the_feature() {
 }
 
 #[test]
+#[cfg(feature = "cuda")]
+fn the_embedded_kernels_are_those_that_jit_generates() {
+    for (key, row) in table().rows() {
+        let embedded = row.cuda.iter().map(|kernel| (kernel.name.to_owned(), kernel.launch, kernel.source.concat()));
+        let generated = attn_codegen::cuda::kernels(key).into_iter().map(|k| (k.name, k.launch, k.source));
+        assert!(embedded.eq(generated), "{key}");
+    }
+}
+
+#[test]
 fn a_call_finds_the_narrowest_row_that_covers_it() {
     let found = |dim| table().find(&key(DType::F16, dim, causal())).map(|(key, _)| key.qk_dim);
     assert_eq!([1, 64, 65, 128, 129].map(found), [Some(64), Some(64), Some(128), Some(128), None]);

@@ -123,7 +123,10 @@ fn cubin_file(kernel: &Kernel, arch: &str) -> String {
     format!("{}.sm_{arch}.cubin", kernel.name)
 }
 
-fn compile_all(jobs: Vec<(&Kernel, &str)>, out_dir: &Path) -> Result<(), String> {
+fn compile_all(mut jobs: Vec<(&Kernel, &str)>, out_dir: &Path) -> Result<(), String> {
+    // Keys whose head dims round alike have the same kernels.
+    jobs.sort_by_key(|&(kernel, arch)| (&kernel.name, arch));
+    jobs.dedup_by_key(|&mut (kernel, arch)| (&kernel.name, arch));
     if jobs.is_empty() {
         return Ok(());
     }

@@ -55,7 +55,14 @@ pub fn tilings(key: &Key) -> Vec<Tiling> {
     Tiling::all(key, &key.variant.program())
 }
 
+/// The key whose kernels serve `key`. A spec and the JIT both go through it, so they share entries of the disk cache.
+pub fn rounded(key: &Key) -> Key {
+    let [qk_dim, v_dim] = [key.qk_dim, key.v_dim].map(|dim| dim.next_multiple_of(16));
+    Key { qk_dim, v_dim, ..key.clone() }
+}
+
 /// Every kernel that some GPU might run for `key`, fastest first.
 pub fn kernels(key: &Key) -> Vec<Kernel> {
+    let key = &rounded(key);
     tilings(key).iter().map(|tiling| Kernel::new(key, tiling)).collect()
 }

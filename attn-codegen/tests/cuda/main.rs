@@ -49,6 +49,12 @@ fn a_custom_score_and_a_mapped_mask() {
 }
 
 #[test]
+fn head_dims_that_round_alike_share_their_kernels() {
+    let sources = |dim| kernels(&key(DType::F16, [dim, dim], causal())).into_iter().map(|kernel| kernel.source);
+    assert!(sources(72).eq(sources(80)) && sources(72).ne(sources(64)));
+}
+
+#[test]
 fn the_tilings() {
     let mut table = String::new();
     for dims in [[64, 64], [96, 96], [128, 128], [192, 128], [256, 256], [512, 512], [1024, 1024]] {

@@ -78,8 +78,7 @@ impl<'a> Origin<'a> {
     fn of(cuda: &Cuda, table: &'a Table, key: &Key) -> Result<Self> {
         let prebuilt = |kernel: &Embedded| cuda.card.embedded(kernel.cubins).is_some();
         let row = table.find(key).filter(|(_, row)| cuda.tiling.is_none() && row.cuda.iter().any(prebuilt));
-        let [qk_dim, v_dim] = [key.qk_dim, key.v_dim].map(|dim| dim.next_multiple_of(16));
-        let generated = || Self::Generator(Key { qk_dim, v_dim, ..key.clone() });
+        let generated = || Self::Generator(attn_codegen::cuda::rounded(key));
         Ok(row.map_or_else(generated, |(key, row)| Self::Table(key, row.cuda)))
     }
 
