@@ -1,6 +1,6 @@
 use attn_runtime::table::Table;
 
-use crate::{Device, Inputs, KernelSet, Options, Plan, Result};
+use crate::{BackwardPlan, Device, Inputs, KernelSet, Options, Plan, Result};
 
 /// The key table: the kernels that this program was built with.
 #[derive(Clone, Debug)]
@@ -21,6 +21,16 @@ impl Kernels {
     /// Validates a call, selects its kernels and sizes its workspace. No tensor's contents are read.
     pub fn plan<D: Device>(&self, device: &D, options: &Options, inputs: &Inputs<'_, D>) -> Result<Plan<D>> {
         self.0.plan(device, options, inputs)
+    }
+
+    /// As [`plan`](Self::plan), for the gradients of the call with these options and inputs.
+    pub fn plan_backward<D: Device>(
+        &self,
+        device: &D,
+        options: &Options,
+        inputs: &Inputs<'_, D>,
+    ) -> Result<BackwardPlan<D>> {
+        self.0.plan_backward(device, options, inputs)
     }
 
     #[doc(hidden)]

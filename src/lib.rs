@@ -36,12 +36,12 @@ mod kernels;
 pub use attn_runtime::Packing;
 pub use attn_runtime::table::KernelSet;
 pub use attn_runtime::{
-    Argument, Cpu, Device, Element, Error, ErrorKind, Inputs, Options, Outputs, Plan, Result, Tensor, Untyped, View,
-    ViewMut, Workspace, alibi_slopes,
+    Argument, BackwardPlan, Cpu, Device, E4M3, E5M2, Element, Error, ErrorKind, Gradients, Inputs, Options, Outputs,
+    Plan, Result, Saved, Tensor, Untyped, View, ViewMut, Workspace, alibi_slopes, check_status,
 };
 #[cfg(feature = "cuda")]
 pub use attn_runtime::{Cuda, cudarc};
-pub use attn_spec::{Align, DType, Implementation, Layout, UnknownName};
+pub use attn_spec::{Align, DType, Implementation, Layout, PvAccum, QkQuant, UnknownName};
 pub use half::{bf16, f16};
 pub use kernels::Kernels;
 

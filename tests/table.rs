@@ -10,7 +10,7 @@ use attnsmith::{DType, ErrorKind, KernelSet, Kernels};
 attnsmith::attention! { name: small, dtype: [f16, bf16], head_dim: [64, 128], causal: [false, true] }
 
 fn key(dtype: DType, dim: usize, features: Features) -> Key {
-    Key { dtype, qk_dim: dim, v_dim: dim, variant: Variant { features, custom: None } }
+    Key::new(dtype, dim, dim, Variant { features, custom: None })
 }
 
 fn causal() -> Features {
@@ -95,8 +95,18 @@ fn the_lines_that_a_miss_names_supply_the_key() {
     for (bits, mask) in (0..256).flat_map(|bits| masks.map(|mask| (bits, mask))) {
         let [causal, window_left, window_right, softcap, alibi, sinks, key_padding, true_hides] =
             std::array::from_fn(|bit| bits >> bit & 1 == 1);
-        let features =
-            Features { causal, window_left, window_right, softcap, alibi, sinks, key_padding, mask, true_hides };
+        let features = Features {
+            causal,
+            window_left,
+            window_right,
+            softcap,
+            alibi,
+            sinks,
+            key_padding,
+            mask,
+            true_hides,
+            ..Features::default()
+        };
         // No call has these keys.
         if (causal && window_right) || (true_hides && !key_padding && mask != Some(DType::Bool)) {
             continue;

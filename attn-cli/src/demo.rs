@@ -79,7 +79,7 @@ mod tests {
         for (spec, Workload { dtype, qk_dim, v_dim, causal, window_left, softcap, sinks, .. }) in SHOWN {
             let (window_left, softcap) = (window_left.is_some(), softcap.is_some());
             let features = Features { causal, window_left, softcap, sinks, ..Features::default() };
-            let key = Key { dtype, qk_dim, v_dim, variant: Variant { features, custom: None } };
+            let key = Key::new(dtype, qk_dim, v_dim, Variant { features, custom: None });
             assert!(crate::catalog::of_spec(spec).unwrap().iter().any(|entry| entry.key == key), "{spec}: {key}");
         }
     }

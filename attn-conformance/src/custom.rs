@@ -28,7 +28,7 @@ pub struct CustomVariant {
 impl CustomVariant {
     pub fn parse(&self, values: &[Host]) -> Result<Arc<Custom>> {
         let kind = |value: &Host| match value.shape.len() {
-            0 => ParamKind::Scalar(Type::of(value.dtype)),
+            0 => ParamKind::Scalar(Type::of(value.dtype).expect("the checks give scalars that expressions read")),
             rank => ParamKind::Tensor { dtype: value.dtype, rank },
         };
         let params = self.params.iter().zip(values);

@@ -37,8 +37,9 @@ impl Problem {
             };
         }
         let shape = &self.shape;
-        // A ragged batch's lengths are in its offsets, so `check_indices` covers those axes.
-        let (q_len, kv_len) = if shape.is_ragged() { (0, 0) } else { (shape.q_len, shape.kv_len) };
+        // Where the lengths are in index arrays, `check_indices` covers those axes.
+        let q_len = if shape.is_ragged() { 0 } else { shape.q_len };
+        let kv_len = if shape.hides_kv_len() { 0 } else { shape.kv_len };
         self.require_extents(&args, q_len, kv_len)?;
         Ok(args)
     }
@@ -46,16 +47,16 @@ impl Problem {
     /// Refuses a tensor that is indexed by a coordinate and doesn't fit its range, which clamping would hide.
     pub(crate) fn require_extents(&self, args: &[Arg], q_len: usize, kv_len: usize) -> Result<()> {
         for &(slot, axis, var) in &self.coordinate_axes {
-            let (needed, what, is_length) = match var {
+            let (needed, what, varies) = match var {
                 Var::Batch => (self.shape.batch, "batch", false),
                 Var::Head => (self.shape.q_heads, "q_heads", false),
-                Var::QIdx => (q_len, "q_len", true),
-                Var::QPos if !self.shape.is_ragged() => (self.position_count(), "the last q_pos + 1", true),
-                Var::KvPos => (kv_len, "kv_len", true),
+                Var::QIdx => (q_len, "q_len", self.shape.is_ragged()),
+                Var::QPos if !self.shape.hides_kv_len() => (self.position_count(), "the last q_pos + 1", false),
+                Var::KvPos => (kv_len, "kv_len", self.shape.hides_kv_len()),
                 _ => continue,
             };
             let (len, slot) = (args[slot].last[axis] as usize + 1, &self.program.slots[slot]);
-            let may_be_longer = slot.builtin.is_none() || (is_length && self.shape.is_ragged());
+            let may_be_longer = slot.builtin.is_none() || varies;
             ensure!(
                 len == 1 || len == needed || (may_be_longer && len > needed),
                 "`{}` has length {len} on its `{}` axis, but {what} is {needed}; make it {needed}, or 1 to broadcast",
@@ -81,6 +82,7 @@ impl Problem {
             Some(Builtin::AlibiSlopes) => inputs.alibi_slopes.map(Argument::Tensor),
             Some(Builtin::KeyPadding) => inputs.key_padding.map(Argument::Tensor),
             Some(Builtin::Mask) => inputs.mask.map(Argument::Tensor),
+            Some(Builtin::TreeMask) => inputs.tree_mask.map(Argument::Tensor),
             None => inputs.params.iter().find(|(name, _)| *name == slot.param.name).map(|(_, value)| value.clone()),
         }
     }

@@ -3,12 +3,15 @@
 use attn_spec::Arg;
 use attn_spec::limits::MAX_PARAMS;
 
+use crate::backward::GradientCall;
 use crate::device::Uses;
 use crate::error::{ensure, fail};
 use crate::geometry::Geometry;
+use crate::indices::IndexArrays;
+use crate::inputs::Latent;
 use crate::plan::Problem;
-use crate::shape::{Dims, Shape};
-use crate::{Device, Inputs, Outputs, Result, View, ViewMut, Workspace};
+use crate::shape::Shape;
+use crate::{Device, Inputs, Outputs, Result, ViewMut, Workspace};
 
 /// A tensor whose rows are dense. Strides count elements, and are 0 on an axis of length 1 and for TND's batch.
 #[derive(Clone, Copy, Debug, Default)]
@@ -32,73 +35,124 @@ impl Operand {
     }
 }
 
+/// Q, K and V.
+pub struct Operands {
+    q: Operand,
+    k: Operand,
+    k_tail: Operand,
+    v: Operand,
+}
+
+impl Operands {
+    pub fn of<D>(shape: &Shape, inputs: &Inputs<'_, D>) -> Self {
+        let [k, v] = [&inputs.k, &inputs.v].map(|view| shape.kv_operand(&view.geometry));
+        let k_tail = match &inputs.latent {
+            Some(Latent::Apart(rotary)) if shape.qk_dim > shape.v_dim => shape.kv_operand(&rotary.geometry),
+            Some(_) if shape.qk_dim > shape.v_dim => {
+                Operand { address: k.address + shape.v_dim * shape.kv_dtype.size(), ..k }
+            }
+            _ => k,
+        };
+        Self { q: shape.operand(&inputs.q.geometry), k, k_tail, v }
+    }
+
+    /// Whether every row starts on a 16-byte boundary.
+    pub fn are_aligned(&self, shape: &Shape) -> bool {
+        let cached = [self.k, self.k_tail, self.v];
+        self.q.is_aligned(shape.dtype.size()) && cached.iter().all(|tensor| tensor.is_aligned(shape.kv_dtype.size()))
+    }
+}
+
 /// Tensors that have been checked against a [`Problem`]. The contents of the index arrays have not.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Call {
     pub q: Operand,
+    /// In a latent call only the first `v_dim` channels, which are `v` too.
     pub k: Operand,
+    /// In a latent call, the keys' channels from `v_dim` on. It starts at that channel, and may have other strides.
+    pub k_tail: Operand,
     pub v: Operand,
+    /// The backward pass reads it, and the LSE.
     pub out: Operand,
     pub lse: Option<Operand>,
     pub probs: Option<Operand>,
-    /// For TND, the addresses of the query and the key offsets.
-    pub offsets: Option<[usize; 2]>,
-    pub kv_lens: Option<usize>,
+    pub key_mass: Option<Operand>,
+    pub arrays: IndexArrays,
+    /// Of K and of V. Only `head` is a stride.
+    pub kv_scales: Option<[Operand; 2]>,
     pub sinks: Option<usize>,
+    /// Two `i64`s.
+    pub rng: Option<usize>,
+    /// One `i32`.
+    pub status: Option<usize>,
+    /// In the backward pass.
+    pub gradients: Option<GradientCall>,
     /// One for each of the program's slots.
     pub args: [Arg; MAX_PARAMS],
     pub workspace: usize,
 }
 
 impl Call {
+    /// What both passes read.
     pub fn bind<'a, D: Device>(
         problem: &Problem,
         inputs: &Inputs<'a, D>,
-        outputs: Outputs<'a, D>,
         workspace: &'a mut Workspace<D>,
     ) -> Result<(Self, Uses<'a>)> {
         problem.require_same(inputs)?;
         let (shape, mut uses) = (&problem.shape, Uses::default());
         let args = problem.bind_args(inputs, &mut uses)?;
-        let mut read = |view: &View<'a, D>| {
-            uses.reads.push(view.owner);
-            view.geometry
-        };
-        let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|view| shape.operand(&read(view)));
-        let [q_offsets, kv_offsets, kv_lens, sinks] =
-            [&inputs.q_offsets, &inputs.kv_offsets, &inputs.kv_lens, &inputs.sinks]
-                .map(|view| view.as_ref().map(|view| read(view).address));
-        let (out, lse, probs) = bind_outputs(problem, outputs, &mut uses)?;
+        let rotary = if let Some(Latent::Apart(rotary)) = &inputs.latent { Some(rotary) } else { None };
+        let optional =
+            IndexArrays::views(inputs).into_iter().chain([inputs.sinks.as_ref(), inputs.rng.as_ref(), rotary]);
+        let views = [&inputs.q, &inputs.k, &inputs.v].into_iter().chain(inputs.kv_scales.iter().flatten());
+        uses.reads.extend(views.chain(optional.flatten()).map(|view| view.owner));
         let (workspace, owner) = workspace.lend();
         uses.writes.push(owner);
-        let offsets = q_offsets.zip(kv_offsets).map(<[usize; 2]>::from);
-        Ok((Self { q, k, v, out, lse, probs, offsets, kv_lens, sinks, args, workspace }, uses))
+        let Operands { q, k, k_tail, v } = Operands::of(shape, inputs);
+        let [sinks, rng] = [&inputs.sinks, &inputs.rng].map(|view| view.as_ref().map(|view| view.geometry.address));
+        let kv_scales =
+            inputs.kv_scales.map(|both| both.map(|view| Operand::of(&view.geometry, [None, Some(0), None])));
+        let arrays = IndexArrays::of(shape, IndexArrays::views(inputs).map(|view| view.map(|view| view.geometry)));
+        Ok((Self { q, k, k_tail, v, arrays, kv_scales, sinks, rng, args, workspace, ..Self::default() }, uses))
+    }
+
+    /// What the forward pass writes.
+    pub fn bind_outputs<'a, D>(
+        &mut self,
+        problem: &Problem,
+        outputs: Outputs<'a, D>,
+        uses: &mut Uses<'a>,
+    ) -> Result<()> {
+        let (shape, dtype) = (&problem.shape, outputs.out.dtype());
+        ensure!(dtype == shape.dtype, "`out` is {dtype}, but it must be {}, as `q` is", shape.dtype);
+        self.out = shape.operand(&uses.write("out", outputs.out, &shape.out_dims())?);
+        let lse = outputs.lse.map(|lse| uses.write("lse", lse, &shape.lse_dims())).transpose()?;
+        self.lse = lse.map(|lse| shape.lse_operand(&lse));
+        let mut planned = |name: &str, option: &str, is_set: bool, view, dims: &[usize]| match (is_set, view) {
+            (true, Some(view)) => Ok(Some(Operand::of(&uses.write(name, view, dims)?, [Some(0), Some(1), Some(2)]))),
+            (true, None) => fail!(Invalid, "the plan has `{option}`, so the outputs need `{name}`"),
+            (false, Some(_)) => fail!(Invalid, "the outputs have `{name}`, so plan with `{option}`"),
+            (false, None) => Ok(None),
+        };
+        self.probs = planned("probs", "return_probs", problem.return_probs, outputs.probs, &shape.probs_dims())?;
+        self.key_mass =
+            planned("key_mass", "key_mass", problem.key_mass.is_some(), outputs.key_mass, &shape.mass_dims())?;
+        self.status = outputs.status.map(|word| Ok(uses.write("status", word, &[1])?.address)).transpose()?;
+        Ok(())
+    }
+
+    /// Whether every row of Q, K and V starts on a 16-byte boundary.
+    pub fn is_aligned(&self, shape: &Shape) -> bool {
+        Operands { q: self.q, k: self.k, k_tail: self.k_tail, v: self.v }.are_aligned(shape)
     }
 }
 
-fn bind_outputs<'a, D>(
-    problem: &Problem,
-    outputs: Outputs<'a, D>,
-    uses: &mut Uses<'a>,
-) -> Result<(Operand, Option<Operand>, Option<Operand>)> {
-    let shape: &Shape = &problem.shape;
-    let mut write = |name: &str, view: ViewMut<'a, D>, dims: Dims| {
-        ensure!(view.shape() == &dims[..], "`{name}` has shape {:?}, but this call needs {dims:?}", view.shape());
-        view.geometry.require_dense_rows(name)?;
-        uses.writes.push(view.owner);
+impl<'a> Uses<'a> {
+    /// Adds an output, which must have this shape and dense rows.
+    pub(crate) fn write<D, T>(&mut self, name: &str, view: ViewMut<'a, D, T>, dims: &[usize]) -> Result<Geometry> {
+        view.geometry.require_rows(name, dims)?;
+        self.writes.push(view.owner);
         Ok(view.geometry)
-    };
-    let dtype = outputs.out.dtype();
-    ensure!(dtype == shape.dtype, "`out` is {dtype}, but it must be {}, as `q` is", shape.dtype);
-    let out = shape.operand(&write("out", outputs.out, shape.out_dims())?);
-    let in_order = [Some(0), Some(1), Some(2)];
-    let lse_axes = if shape.is_ragged() { [None, Some(0), Some(1)] } else { in_order };
-    let lse = outputs.lse.map(|lse| write("lse", lse, shape.lse_dims())).transpose()?;
-    let probs = match (problem.return_probs, outputs.probs) {
-        (true, Some(probs)) => Some(write("probs", probs, shape.probs_dims())?),
-        (true, None) => fail!(Invalid, "the plan has `return_probs`, so the outputs need `probs`"),
-        (false, Some(_)) => fail!(Invalid, "the outputs have `probs`, so plan with `return_probs`"),
-        (false, None) => None,
-    };
-    Ok((out, lse.map(|lse| Operand::of(&lse, lse_axes)), probs.map(|probs| Operand::of(&probs, in_order))))
+    }
 }

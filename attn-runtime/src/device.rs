@@ -98,10 +98,10 @@ impl OwnerMut<'_> {
     }
 }
 
-/// Q, K, V, three index arrays, the sinks and the parameters.
-pub const MAX_READS: usize = 7 + MAX_PARAMS;
-/// The output, the LSE, the weights and the workspace.
-pub const MAX_WRITES: usize = 4;
+/// Every tensor of `Inputs` and of `Saved`.
+pub const MAX_READS: usize = 17 + MAX_PARAMS;
+/// Every tensor of `Outputs` or of `Gradients`, and the workspace.
+pub const MAX_WRITES: usize = 7;
 
 /// The buffers that one piece of work touches.
 #[derive(Default)]

@@ -1,6 +1,6 @@
 use attn_spec::DType;
 
-/// A Rust type that tensors can hold: `f32`, `f16`, `bf16`, `i32` or `bool`.
+/// A Rust type that tensors can hold: there is one for each [`DType`].
 pub trait Element: bytemuck::NoUninit + bytemuck::CheckedBitPattern + Send + Sync + Sealed {
     /// Its name at run time.
     const DTYPE: DType;
@@ -23,3 +23,4 @@ macro_rules! elements {
 }
 
 elements!(f32 => F32, half::f16 => F16, half::bf16 => Bf16, i32 => I32, bool => Bool);
+elements!(crate::E4M3 => E4M3, crate::E5M2 => E5M2, u8 => U8, i64 => I64);

@@ -106,8 +106,19 @@ impl Geometry {
         if self.shape[axis] > 1 && !self.is_empty() { self.strides[axis] } else { 0 }
     }
 
+    /// Elements from the first to the last.
+    pub fn span(&self) -> usize {
+        span(self.shape(), self.strides()).expect("it was computed when the tensor was made")
+    }
+
     pub fn is_empty(&self) -> bool {
         self.shape().contains(&0)
+    }
+
+    /// Refuses another shape, and gaps along the last axis.
+    pub fn require_rows(&self, name: &str, dims: &[usize]) -> Result<()> {
+        ensure!(self.shape() == dims, "`{name}` has shape {:?}, but this call needs {dims:?}", self.shape());
+        self.require_dense_rows(name)
     }
 
     /// Refuses gaps along the last axis, which kernels read as vectors.

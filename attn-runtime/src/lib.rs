@@ -2,6 +2,7 @@
 //!
 //! This crate is private to attnsmith. Only the items that `attnsmith` re-exports are stable.
 
+mod backward;
 mod bind;
 mod call;
 mod copy;
@@ -11,27 +12,33 @@ mod cuda;
 mod device;
 mod element;
 mod error;
+mod fp8;
 mod geometry;
 mod indices;
 mod inputs;
 mod options;
 mod packing;
 mod plan;
+mod problem;
 mod shape;
 pub mod signature;
+mod status;
 pub mod table;
 mod tensor;
 mod view;
 
+pub use backward::{BackwardPlan, Gradients, Saved};
 pub use copy::copy_tensor;
 pub use cpu::Cpu;
 pub use device::Device;
 pub use element::{Element, Untyped};
 pub use error::{Error, ErrorKind, Result};
+pub use fp8::{E4M3, E5M2};
 pub use inputs::{Argument, Inputs, Outputs};
 pub use options::{Options, alibi_slopes};
 pub use packing::Packing;
 pub use plan::Plan;
+pub use status::check_status;
 pub use tensor::{Tensor, Workspace};
 pub use view::{View, ViewMut};
 #[cfg(feature = "cuda")]

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use attn_spec::limits::MAX_LEN;
-use attn_spec::{Align, Custom, Implementation, Layout};
+use attn_spec::{Align, Custom, DType, Implementation, Layout, PvAccum, QkQuant, Quant};
 
 use crate::Result;
 use crate::error::ensure;
@@ -21,6 +21,16 @@ pub struct Options {
     pub(crate) return_probs: bool,
     pub(crate) implementation: Implementation,
     pub(crate) custom: Option<Arc<Custom>>,
+    pub(crate) invariant: bool,
+    pub(crate) key_mass: Option<usize>,
+    pub(crate) index_block: Option<usize>,
+    pub(crate) qk_quant: Option<QkQuant>,
+    pub(crate) pv_dtype: Option<DType>,
+    pub(crate) pv_accum: Option<PvAccum>,
+    pub(crate) smooth_k: Option<bool>,
+    pub(crate) dropout: f32,
+    pub(crate) deterministic: bool,
+    pub(crate) mask_gradient: bool,
 }
 
 impl Options {
@@ -79,6 +89,62 @@ impl Options {
         Self { implementation, ..self }
     }
 
+    /// Gives each sequence the same bits whatever else is in the batch, and whatever room the cache has.
+    pub fn invariant(self, invariant: bool) -> Self {
+        Self { invariant, ..self }
+    }
+
+    /// Also sums, for each key, the weights that it gets from each sequence's last `queries` queries and from every
+    /// query head of its group, into [`Outputs::key_mass`](crate::Outputs::key_mass). Memory stays linear.
+    pub fn key_mass(self, queries: impl Into<Option<usize>>) -> Self {
+        Self { key_mass: queries.into(), ..self }
+    }
+
+    /// Makes each of the [indices](crate::Inputs::indices) name a block: `i` is the keys from `i * keys` on.
+    pub fn index_block(self, keys: usize) -> Self {
+        Self { index_block: Some(keys), ..self }
+    }
+
+    /// Computes Q·K in INT8, with one scale for each group of this size. The result is approximate.
+    pub fn qk_quant(self, granularity: impl Into<Option<QkQuant>>) -> Self {
+        Self { qk_quant: granularity.into(), ..self }
+    }
+
+    /// With `qk_quant`, the type of P·V: `F16` (the default), or `E4M3` with a scale for each channel of V.
+    pub fn pv_dtype(self, dtype: DType) -> Self {
+        Self { pv_dtype: Some(dtype), ..self }
+    }
+
+    /// With `qk_quant`, how P·V is added up.
+    pub fn pv_accum(self, accumulation: PvAccum) -> Self {
+        Self { pv_accum: Some(accumulation), ..self }
+    }
+
+    /// With `qk_quant`, whether K loses its mean over the sequence before it is rounded. The default is true.
+    pub fn smooth_k(self, smooth: bool) -> Self {
+        Self { smooth_k: Some(smooth), ..self }
+    }
+
+    /// Drops each weight with this probability, and scales up the others. It needs [`Inputs::rng`](crate::Inputs::rng).
+    pub fn dropout(self, probability: f32) -> Self {
+        Self { dropout: probability, ..self }
+    }
+
+    /// Makes the backward pass give the same bits on every run. The forward pass always does.
+    pub fn deterministic(self, deterministic: bool) -> Self {
+        Self { deterministic, ..self }
+    }
+
+    /// Makes the backward pass also compute [the gradient of the additive mask](crate::Gradients::mask).
+    pub fn mask_gradient(self, mask_gradient: bool) -> Self {
+        Self { mask_gradient, ..self }
+    }
+
+    pub(crate) fn quant(&self) -> Option<Quant> {
+        let (pv_dtype, pv_accum) = (self.pv_dtype.unwrap_or(Quant::PV_DTYPES[0]), self.pv_accum.unwrap_or_default());
+        self.qk_quant.map(|qk| Quant { qk, pv_dtype, pv_accum })
+    }
+
     #[doc(hidden)]
     pub fn with_custom(self, custom: Option<Arc<Custom>>) -> Self {
         Self { custom, ..self }
@@ -96,6 +162,22 @@ impl Options {
         }
         if let Align::Offset(first) = self.align {
             ensure!(first.unsigned_abs() as usize <= MAX_LEN, "`align` is {first}, but it must be within ±{MAX_LEN}");
+        }
+        for (name, count) in [("key_mass", self.key_mass), ("index_block", self.index_block)] {
+            let count = count.unwrap_or(1);
+            ensure!((1..=MAX_LEN).contains(&count), "`{name}` is {count}, but it must be 1 to {MAX_LEN}");
+        }
+        ensure!((0.0..=1.0).contains(&self.dropout), "`dropout` is {}, but it must be 0 to 1", self.dropout);
+        let refinements = [
+            ("pv_dtype", self.pv_dtype.is_some()),
+            ("pv_accum", self.pv_accum.is_some()),
+            ("smooth_k", self.smooth_k.is_some()),
+        ];
+        for (name, given) in refinements {
+            ensure!(!given || self.qk_quant.is_some(), "`{name}` belongs to 8-bit attention; set `qk_quant` too");
+        }
+        if let Some(dtype) = self.pv_dtype {
+            ensure!(Quant::PV_DTYPES.contains(&dtype), "`pv_dtype` is {dtype}, but it must be f16 or e4m3");
         }
         Ok(())
     }

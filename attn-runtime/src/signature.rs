@@ -48,7 +48,7 @@ impl Signature {
         // Where the masks are optional, `true_hides` is for the calls that have one.
         let has_booleans = inputs.key_padding.is_some() || inputs.mask.as_ref().map(View::dtype) == Some(DType::Bool);
         let options = options.clone().true_hides(self.true_hides && has_booleans);
-        self.check_tensors(&Problem::new(&options, inputs)?)?;
+        self.check_tensors(&Problem::new(&options, inputs, false)?)?;
         table.plan(on, &options, inputs)
     }
 

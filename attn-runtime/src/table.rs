@@ -1,7 +1,7 @@
 //! The key table: what was generated, and how a call finds it.
 
 use attn_spec::cuda::Embedded;
-use attn_spec::{Key, MaskMode};
+use attn_spec::{Key, MaskMode, Quant};
 
 use crate::{Error, ErrorKind, cpu};
 
@@ -102,7 +102,7 @@ impl Table {
 
 /// How many things a spec for `key` would have to change to serve `call`, and then how far apart the dims are.
 fn distance(key: &Key, call: &Key) -> (usize, usize) {
-    let (has, needs) = (key.variant.words(), call.variant.words());
+    let (has, needs) = (key.choices(), call.choices());
     let shared = has.iter().filter(|word| needs.contains(word)).count();
     let too_narrow = key.qk_dim < call.qk_dim || key.v_dim < call.v_dim;
     let changes = has.len() + needs.len() - 2 * shared + usize::from(key.dtype != call.dtype) + usize::from(too_narrow);
@@ -113,8 +113,14 @@ fn distance(key: &Key, call: &Key) -> (usize, usize) {
 fn spec_lines(key: &Key) -> Vec<String> {
     let mut lines = vec![format!("dtype = \"{}\"", key.dtype), format!("head_dim = {}", key.qk_dim)];
     lines.extend((key.v_dim != key.qk_dim).then(|| format!("v_dim = {}", key.v_dim)));
-    let switches = key.variant.features.switches();
-    lines.extend(switches.iter().filter(|(_, on)| *on).map(|(name, _)| format!("{name} = true")));
+    let switches = key.variant.features.switches().into_iter().chain(key.storage.switches());
+    let switches = switches.chain([("backward", key.backward)]);
+    lines.extend(switches.filter(|(_, on)| *on).map(|(name, _)| format!("{name} = true")));
+    lines.extend(key.storage.fp8.map(|dtype| format!("kv_dtype = \"{dtype}\"")));
+    if let Some(Quant { qk, pv_dtype, pv_accum }) = key.quant {
+        let fields = [("qk_quant", qk.name()), ("pv_dtype", pv_dtype.name()), ("pv_accum", pv_accum.name())];
+        lines.extend(fields.map(|(field, value)| format!("{field} = \"{value}\"")));
+    }
     let mode = MaskMode::of(key.variant.features);
     lines.extend((mode != MaskMode::default()).then(|| format!("mask_mode = \"{mode}\"")));
     lines

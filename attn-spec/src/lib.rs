@@ -4,6 +4,7 @@
 
 mod arg;
 pub mod cuda;
+pub mod dropout;
 mod dtype;
 pub mod ir;
 mod key;
@@ -12,7 +13,10 @@ pub mod limits;
 mod mask_mode;
 mod names;
 mod program;
+mod quant;
 mod setting;
+pub mod status;
+mod storage;
 mod variant;
 
 pub use arg::Arg;
@@ -22,5 +26,7 @@ pub use layout::{Align, Implementation, Layout};
 pub use mask_mode::{FullMask, MaskMode};
 pub use names::{UnknownName, did_you_mean, parse_name};
 pub use program::{Builtin, Program, Slot};
+pub use quant::{PvAccum, QkQuant, Quant};
 pub use setting::Setting;
+pub use storage::Storage;
 pub use variant::{Custom, Features, Param, ParamKind, Variant};

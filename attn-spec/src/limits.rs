@@ -13,7 +13,7 @@ pub const MAX_RANK: usize = 4;
 pub const MAX_CUSTOM_PARAMS: usize = 10;
 
 /// Custom parameters and built-in ones together.
-pub const MAX_PARAMS: usize = MAX_CUSTOM_PARAMS + 6;
+pub const MAX_PARAMS: usize = MAX_CUSTOM_PARAMS + 7;
 
 /// The most distinct operations in a custom score or mask.
 pub const MAX_NODES: usize = 256;

@@ -13,11 +13,12 @@ pub enum Builtin {
     AlibiSlopes,
     KeyPadding,
     Mask,
+    TreeMask,
 }
 
 impl Builtin {
-    /// Every one. Custom parameters can't take their names.
-    pub const ALL: [Self; 6] =
+    /// Those whose names no custom parameter can take. `tree_mask` is taken only in a spec that has one.
+    pub const RESERVED: [Self; 6] =
         [Self::WindowLeft, Self::WindowRight, Self::Softcap, Self::AlibiSlopes, Self::KeyPadding, Self::Mask];
 
     /// The name of the option or input.
@@ -29,6 +30,7 @@ impl Builtin {
             Self::AlibiSlopes => "alibi_slopes",
             Self::KeyPadding => "key_padding",
             Self::Mask => "mask",
+            Self::TreeMask => "tree_mask",
         }
     }
 }
@@ -49,10 +51,15 @@ pub struct Program {
     pub slots: Vec<Slot>,
     /// The final score from the scaled dot product, unless that is unchanged.
     pub score: Option<Expr>,
+    /// How fast `score` grows with the scaled dot product, unless that is 1. For a hidden key it may be anything, NaN
+    /// included. By an additive mask the score grows at 1.
+    pub derivative: Option<Expr>,
     /// Whether a key is visible, unless all are.
     pub mask: Option<Expr>,
     /// Whether the denominator has a sink.
     pub sinks: bool,
+    /// Whether weights are [dropped](crate::dropout).
+    pub dropout: bool,
 }
 
 impl Variant {
@@ -62,8 +69,11 @@ impl Variant {
         let slots = custom.iter().flat_map(|c| &c.params).map(|param| Slot { param: param.clone(), builtin: None });
         let mut lowering = Lowering { ir: Builder::default(), slots: slots.collect(), features: self.features };
         let mask = lowering.mask(custom.and_then(|c| c.mask.as_ref()));
-        let score = lowering.score(custom.and_then(|c| c.score.as_ref()));
-        Program { slots: lowering.slots, score, mask, sinks: self.features.sinks }
+        let unbiased = lowering.unbiased_score(custom.and_then(|c| c.score.as_ref()));
+        let derivative = lowering.changed(unbiased).and_then(|score| score.derivative());
+        let score = lowering.add_bias(unbiased);
+        let (score, Features { sinks, dropout, .. }) = (lowering.changed(score), self.features);
+        Program { slots: lowering.slots, score, derivative, mask, sinks, dropout }
     }
 }
 
@@ -94,13 +104,28 @@ impl Lowering {
         for flag in padding.into_iter().chain(dense) {
             rules.push(if self.features.true_hides { self.ir.unary(UnaryOp::Not, flag) } else { flag });
         }
+        rules.extend(self.features.tree_mask.then(|| self.tree_mask()));
         rules.extend(custom.map(|mask| self.ir.import(mask, None)));
         self.ir.all(rules).map(|visible| self.ir.finish(visible))
     }
 
-    fn score(&mut self, custom: Option<&Expr>) -> Option<Expr> {
-        let unchanged = self.ir.var(Var::Score);
-        let mut score = unchanged;
+    fn tree_mask(&mut self) -> Id {
+        let [batch, q_idx, kv_pos, q_len, kv_len] =
+            [Var::Batch, Var::QIdx, Var::KvPos, Var::QLen, Var::KvLen].map(|var| self.ir.var(var));
+        let prefix = self.ir.binary(BinaryOp::Sub, kv_len, q_len);
+        let (in_prefix, draft) =
+            (self.ir.binary(BinaryOp::Lt, kv_pos, prefix), self.ir.binary(BinaryOp::Sub, kv_pos, prefix));
+        let slot = self.declare(Builtin::TreeMask, ParamKind::Tensor { dtype: DType::Bool, rank: 3 });
+        let is_ancestor = self.ir.load(slot, DType::Bool, &[batch, q_idx, draft]);
+        self.ir.binary(BinaryOp::Or, in_prefix, is_ancestor)
+    }
+
+    fn changed(&mut self, score: Id) -> Option<Expr> {
+        (score != self.ir.var(Var::Score)).then(|| self.ir.finish(score))
+    }
+
+    fn unbiased_score(&mut self, custom: Option<&Expr>) -> Id {
+        let mut score = self.ir.var(Var::Score);
         if self.features.softcap {
             // The reciprocal is the same for a whole call, so that no element pays for a division.
             let (cap, one) = (self.scalar(Builtin::Softcap, Type::Float), self.ir.float(1.0));
@@ -118,17 +143,16 @@ impl Lowering {
             let penalty = self.ir.binary(BinaryOp::Mul, slope, distance);
             score = self.ir.binary(BinaryOp::Sub, score, penalty);
         }
-        if let Some(custom) = custom {
-            score = self.ir.import(custom, Some(score));
-        }
-        if let Some(dtype) = self.features.mask.filter(|dtype| dtype.is_float()) {
-            let bias = self.dense_mask(dtype);
-            // `-inf` hides a key even if its score is NaN or `inf`, which a sum would not.
-            let (sum, lowest) = (self.ir.binary(BinaryOp::Add, score, bias), self.ir.float(f32::NEG_INFINITY));
-            let hidden = self.ir.binary(BinaryOp::Eq, bias, lowest);
-            score = self.ir.select(hidden, lowest, sum);
-        }
-        (score != unchanged).then(|| self.ir.finish(score))
+        custom.map_or(score, |custom| self.ir.import(custom, Some(score)))
+    }
+
+    fn add_bias(&mut self, score: Id) -> Id {
+        let Some(dtype) = self.features.mask.filter(|dtype| dtype.is_float()) else { return score };
+        let bias = self.dense_mask(dtype);
+        // `-inf` hides a key even if its score is NaN or `inf`, which a sum would not.
+        let (sum, lowest) = (self.ir.binary(BinaryOp::Add, score, bias), self.ir.float(f32::NEG_INFINITY));
+        let hidden = self.ir.binary(BinaryOp::Eq, bias, lowest);
+        self.ir.select(hidden, lowest, sum)
     }
 
     fn dense_mask(&mut self, dtype: DType) -> Id {

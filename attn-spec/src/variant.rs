@@ -26,11 +26,15 @@ pub struct Features {
     pub mask: Option<DType>,
     /// True hides a key in the key padding and in a boolean mask.
     pub true_hides: bool,
+    /// The queries are the last keys, and a mask says which of those each one sees.
+    pub tree_mask: bool,
+    /// Drops weights at random.
+    pub dropout: bool,
 }
 
 impl Features {
     /// The features that a spec turns on with `name = true`.
-    pub fn switches(self) -> [(&'static str, bool); 7] {
+    pub fn switches(self) -> [(&'static str, bool); 9] {
         [
             ("causal", self.causal),
             ("window_left", self.window_left),
@@ -39,6 +43,8 @@ impl Features {
             ("alibi", self.alibi),
             ("sinks", self.sinks),
             ("true_hides", self.true_hides),
+            ("tree_mask", self.tree_mask),
+            ("dropout", self.dropout),
         ]
     }
 }
@@ -98,6 +104,8 @@ impl Variant {
             (f.alibi, "alibi"),
             (f.sinks, "sinks"),
             (f.key_padding, "key_padding"),
+            (f.tree_mask, "tree_mask"),
+            (f.dropout, "dropout"),
         ];
         let mut words: Vec<String> = flags.iter().filter(|(on, _)| *on).map(|(_, word)| (*word).to_owned()).collect();
         words.extend(f.mask.map(|dtype| format!("mask_{dtype}")));

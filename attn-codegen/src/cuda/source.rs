@@ -10,9 +10,9 @@ use super::expr::{self, Function, Staged};
 use super::tiling::{Hopper, Pipeline, Tiling};
 use crate::render::render;
 
-const COMMON: &[&str] =
+pub(super) const COMMON: &[&str] =
     &["config", "types", "ptx/scalar", "operations", "expressions", "sequence", "ragged", "work", "normalise"];
-const TILED: &[&str] = &["ptx/fragment", "blocks", "score", "softmax", "epilogue"];
+pub(super) const TILED: &[&str] = &["ptx/fragment", "blocks", "score", "softmax", "epilogue"];
 const HOPPER: &[&str] = &["ptx/sm90", "ptx/wgmma", "hopper/shared", "hopper/producer"];
 const CONSUMER: &[&str] = &["hopper/consumer", "hopper/main"];
 const AMPERE: &[&str] = &["ptx/sm80", "ampere"];
@@ -31,7 +31,7 @@ pub fn pieces(name: &str, key: &Key, program: &Program, tiling: &Tiling) -> Vec<
 }
 
 #[derive(Default, Serialize)]
-struct Context {
+pub(super) struct Context {
     name: String,
     key: String,
     dtype: String,
@@ -95,7 +95,7 @@ struct Registers {
 }
 
 impl Context {
-    fn new(name: &str, key: &Key, program: &Program, tiling: &Tiling) -> Self {
+    pub(super) fn new(name: &str, key: &Key, program: &Program, tiling: &Tiling) -> Self {
         let launch = tiling.launch();
         let mut context = Self {
             name: name.to_owned(),

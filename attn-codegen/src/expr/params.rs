@@ -29,12 +29,15 @@ pub fn check_param(param: &Param, earlier: &[Param]) -> Result<(), String> {
     let name = param.name.as_str();
     check_identifier(name)?;
     let fault = match param.kind {
-        _ if is_variable(name) || Builtin::ALL.map(Builtin::name).contains(&name) => {
+        _ if is_variable(name) || Builtin::RESERVED.map(Builtin::name).contains(&name) => {
             "has a built-in name; choose another".to_owned()
         }
         _ if earlier.iter().any(|other| other.name == name) => "is declared twice".to_owned(),
         _ if earlier.len() >= MAX_CUSTOM_PARAMS => format!("is past the limit of {MAX_CUSTOM_PARAMS} parameters"),
         ParamKind::Scalar(Type::Wide) => "is an i64; use f32, i32 or bool".to_owned(),
+        ParamKind::Tensor { dtype, .. } if Type::of(dtype).is_none() => {
+            format!("holds {dtype}; use f32, f16, bf16, i32 or bool")
+        }
         ParamKind::Tensor { rank, .. } if !(1..=MAX_RANK).contains(&rank) => {
             format!("has {rank} axes, but a tensor has 1 to {MAX_RANK}")
         }
@@ -53,8 +56,10 @@ pub fn parse_kind(text: &str) -> Result<ParamKind, String> {
     }
     match element.parse::<DType>().map_err(|error| error.to_string())? {
         dtype if rank > 0 => Ok(ParamKind::Tensor { dtype, rank }),
-        dtype @ (DType::F16 | DType::Bf16) => Err(format!("a scalar can't be {dtype}; use f32")),
-        dtype => Ok(ParamKind::Scalar(Type::of(dtype))),
+        DType::F32 => Ok(ParamKind::Scalar(Type::Float)),
+        DType::I32 => Ok(ParamKind::Scalar(Type::Int)),
+        DType::Bool => Ok(ParamKind::Scalar(Type::Bool)),
+        dtype => Err(format!("a scalar can't be {dtype}; use f32, i32 or bool")),
     }
 }
 

@@ -87,7 +87,7 @@ fn key_function(key: &Key, spec: &str) -> TokenStream {
     let custom = key.variant.custom.as_ref().map(|_| custom_name(spec));
     let custom = custom.map_or_else(|| quote!(None), |name| quote!(Some(#name())));
     let variant = quote!(spec::Variant { features: #features, custom: #custom });
-    quote!(|| spec::Key { dtype: #dtype, qk_dim: #qk_dim, v_dim: #v_dim, variant: #variant })
+    quote!(|| spec::Key::new(#dtype, #qk_dim, #v_dim, #variant))
 }
 
 /// A module `cuda` with the kernels of each entry in `ROWS`.

@@ -51,7 +51,7 @@ impl Spec {
             for (qk_dim, v_dim) in self.dims() {
                 let variants = self.features(dtype).into_iter();
                 let variants = variants.map(|features| Variant { features, custom: self.custom.clone() });
-                keys.extend(variants.map(|variant| Key { dtype, qk_dim, v_dim, variant }));
+                keys.extend(variants.map(|variant| Key::new(dtype, qk_dim, v_dim, variant)));
             }
         }
         keys

@@ -8,7 +8,7 @@ use attn_spec::cuda::{Family, PANEL, SHARED_SM86, SHARED_SM90};
 use attn_spec::{DType, Features, Key, Param, ParamKind, Variant};
 
 fn key(dtype: DType, [qk_dim, v_dim]: [usize; 2], features: Features) -> Key {
-    Key { dtype, qk_dim, v_dim, variant: Variant { features, custom: None } }
+    Key::new(dtype, qk_dim, v_dim, Variant { features, custom: None })
 }
 
 fn causal() -> Features {

@@ -21,17 +21,13 @@ impl<'a> Job<'a> {
     /// # Safety
     /// `call` must be bound to `problem`, and its memory borrowed for `'a`.
     pub unsafe fn new(problem: &'a Problem, call: &'a Call) -> Result<Self> {
-        let batch = problem.shape.batch;
-        // SAFETY: binding found each index array to be a dense list of this many `i32`s, and none is empty.
-        let list = |address, len| unsafe { std::slice::from_raw_parts(with_exposed_provenance::<i32>(address), len) };
-        let offsets = call.offsets.map(|both| both.map(|address| list(address, batch + 1)));
-        let indices = Indices { offsets, kv_lens: call.kv_lens.filter(|_| batch > 0).map(|lens| list(lens, batch)) };
-        indices.check(problem, &call.args)?;
+        // SAFETY: these are this function's own conditions.
+        let indices = unsafe { Indices::check(problem, call.arrays, &call.args)? };
         Ok(Self { problem, call, indices })
     }
 
     pub fn sequence(&self, batch: usize) -> Sequence {
-        self.indices.sequence(self.problem, batch)
+        self.indices.sequence(batch)
     }
 
     /// The head's sink logit, or `-inf`, which is the same as none.
@@ -43,8 +39,8 @@ impl<'a> Job<'a> {
 
     /// Writes zeros, and an LSE of `-inf`, for the rows of a ragged batch that follow its last sequence.
     pub fn clear_unused_rows(&self) {
-        let (shape, Some([offsets, _])) = (&self.problem.shape, self.indices.offsets) else { return };
-        for row in offsets[shape.batch] as usize..shape.q_len {
+        let shape = &self.problem.shape;
+        for row in self.indices.unused_queries() {
             for head in 0..shape.q_heads {
                 let out = row_address(&self.call.out, shape.dtype, 0, head, row);
                 // SAFETY: the row is inside the outputs, and belongs to no sequence.

@@ -139,6 +139,8 @@ impl Backend for Cpu {
     }
 
     fn select(&self, table: &Table, problem: &Problem) -> Result<Selection<Option<Kernel>>> {
+        let unbuilt = ["paged", "sparse", "latent", "kv_", "int8", "backward", "dropout", "key_mass", "invariant"];
+        problem.require("the CPU", |word| !unbuilt.iter().any(|start| word.starts_with(start)))?;
         let isa = match problem.implementation {
             Implementation::Reference => {
                 let name = "fwd_cpu_reference".to_owned();

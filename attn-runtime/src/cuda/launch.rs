@@ -21,9 +21,8 @@ pub unsafe fn launch(cuda: &Cuda, kernels: &Kernels, problem: &Problem, call: &C
     let (shape, card, module) = (&problem.shape, &cuda.card, &kernels.module);
     let (launch, Extent { works, .. }) = (module.launch, kernels.scratch.extent);
     ensure!(module.is_in(&card.context), "the plan was made for another GPU or context; plan again");
-    let aligned = [&call.q, &call.k, &call.v].iter().all(|tensor| tensor.is_aligned(shape.dtype.size()));
     ensure!(
-        aligned || launch.family == Family::Simple,
+        call.is_aligned(shape) || launch.family == Family::Simple,
         "the plan is for rows of `q`, `k` and `v` that start on 16-byte boundaries, but these don't; plan again"
     );
     let call = &with_readable_addresses(problem, call);
@@ -85,10 +84,11 @@ fn params(cuda: &Cuda, problem: &Problem, call: &Call, launch: Launch, scratch: 
         let [batch, head, row] = [tensor.batch, tensor.head, tensor.row].map(|stride| stride as i64);
         Strided { address: tensor.address as u64, batch, head, row }
     };
-    let [q_offsets, kv_offsets] = call.offsets.unwrap_or_default().map(|address| address as u64);
+    let [q_offsets, kv_offsets] =
+        [call.arrays.q_offsets, call.arrays.kv_offsets].map(|address| address.unwrap_or(0) as u64);
     let persistent = launch.family == Family::Hopper;
     let masked = problem.program.mask.is_some();
-    let uneven = masked || shape.is_ragged() || call.kv_lens.is_some();
+    let uneven = masked || shape.is_ragged() || call.arrays.kv_lens.is_some();
     Params {
         q: strided(call.q),
         k: strided(call.k),
@@ -99,7 +99,7 @@ fn params(cuda: &Cuda, problem: &Problem, call: &Call, launch: Launch, scratch: 
         map: Strided::default(),
         q_offsets,
         kv_offsets,
-        kv_lens: call.kv_lens.unwrap_or(0) as u64,
+        kv_lens: call.arrays.kv_lens.unwrap_or(0) as u64,
         sinks: call.sinks.unwrap_or(0) as u64,
         counter: if scratch.has_counter && uneven { call.workspace as u64 } else { 0 },
         order: if shape.is_ragged() { (call.workspace + ORDER_OFFSET) as u64 } else { 0 },

@@ -99,7 +99,7 @@ impl MapReads {
         let reads = |var| self.uses.iter().any(|&(read, index)| read == var && counts(index));
         // The tiles of a ragged batch are numbered through all its sequences.
         let tile = shape.is_ragged() || reads(Var::QIdx) || reads(Var::QPos);
-        let batch = !shape.is_ragged() && (reads(Var::Batch) || call.is_none_or(|call| call.kv_lens.is_some()));
+        let batch = !shape.is_ragged() && (reads(Var::Batch) || call.is_none_or(|call| call.arrays.kv_lens.is_some()));
         [tile, reads(Var::Head), batch]
     }
 

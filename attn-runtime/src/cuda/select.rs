@@ -24,6 +24,8 @@ pub struct Kernels {
 }
 
 pub fn select(cuda: &Cuda, table: &Table, problem: &Problem) -> Result<Selection<Kernels>> {
+    let unbuilt = ["paged", "sparse", "latent", "kv_", "int8", "backward", "dropout", "key_mass", "invariant"];
+    problem.require("CUDA", |word| !unbuilt.iter().any(|start| word.starts_with(start)))?;
     let best = if cuda.card.has_wgmma() && cuda.shared_bytes >= SHARED_SM90 { Family::Hopper } else { Family::Ampere };
     let (family, fallback) = match (problem.implementation, obstacle(problem)) {
         (Implementation::Reference, _) => (Family::Simple, Some("the reference implementation was asked for")),

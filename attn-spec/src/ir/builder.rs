@@ -141,7 +141,7 @@ impl Builder {
             Node::Scalar(_, ty) => Ok(ty),
             Node::Load(_, dtype, _) => {
                 node.operands().try_for_each(|index| need(index, &[Type::Int], "an `i32` index").map(drop))?;
-                Ok(Type::of(dtype))
+                Type::of(dtype).ok_or_else(|| format!("expressions can't read a tensor of {dtype}"))
             }
             Node::Unary(UnaryOp::Not, a) => need(a, &[Type::Bool], "`bool`"),
             Node::Unary(UnaryOp::Neg | UnaryOp::Abs, a) => need(a, NUMBER, "a number"),

@@ -6,6 +6,7 @@
 
 mod access;
 mod builder;
+mod derivative;
 mod eval;
 mod interval;
 
@@ -33,12 +34,13 @@ pub enum Type {
 }
 
 impl Type {
-    /// The type that an element has once loaded.
-    pub const fn of(dtype: DType) -> Self {
+    /// The type that an element has once loaded, if expressions can load it.
+    pub const fn of(dtype: DType) -> Option<Self> {
         match dtype {
-            DType::Bool => Self::Bool,
-            DType::I32 => Self::Int,
-            DType::F32 | DType::F16 | DType::Bf16 => Self::Float,
+            DType::Bool => Some(Self::Bool),
+            DType::I32 => Some(Self::Int),
+            DType::F32 | DType::F16 | DType::Bf16 => Some(Self::Float),
+            DType::E4M3 | DType::E5M2 | DType::U8 | DType::I64 => None,
         }
     }
 

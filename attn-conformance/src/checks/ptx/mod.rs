@@ -27,7 +27,7 @@ fn both_families(rig: &Rig<Cuda>, dtype: DType) -> Result<()> {
 
 fn run(cuda: &Cuda, dtype: DType, family: Family, arch: &str, test: &str) -> Result<()> {
     let variant = Variant { features: Features { causal: true, ..Features::default() }, custom: None };
-    let kernels = attn_codegen::cuda::kernels(&Key { dtype, qk_dim: 128, v_dim: 128, variant });
+    let kernels = attn_codegen::cuda::kernels(&Key::new(dtype, 128, 128, variant));
     let kernel = kernels.iter().find(|kernel| kernel.launch.family == family).context("no such kernel")?;
     let source = [&kernel.source, include_str!("common.cu"), test].concat();
     let cubin = Compiler::load()?.compile(&kernel.name, &source, arch)?.cubin;
