@@ -6,25 +6,53 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 use attn_spec::{did_you_mean, parse_name};
-use attnsmith::{Device, Element, Inputs, Options, Tensor, View};
+use attnsmith::{DType, Device, Element, Inputs, Options, Tensor, View};
 
 use crate::tensor_file::TensorFile;
 
-const TENSORS: [&str; 10] =
-    ["q", "k", "v", "mask", "key_padding", "q_offsets", "kv_offsets", "kv_lens", "sinks", "alibi_slopes"];
+const TENSORS: [&str; 19] = [
+    "q",
+    "k",
+    "v",
+    "k_rotary",
+    "mask",
+    "key_padding",
+    "tree_mask",
+    "q_offsets",
+    "kv_offsets",
+    "kv_lens",
+    "page_table",
+    "k_scale",
+    "v_scale",
+    "indices",
+    "sinks",
+    "alibi_slopes",
+    "rng",
+    "grad_out",
+    "grad_lse",
+];
 
-const OPTIONS: [&str; 9] =
-    ["layout", "causal", "return_probs", "align", "scale", "softcap", "window_left", "window_right", "v_dim"];
-
-/// Names that the format reserves, with what each asks for.
-const UNSUPPORTED: [(&str, &str); 7] = [
-    ("page_table", "a paged cache"),
-    ("k_scale", "a scaled cache"),
-    ("v_scale", "a scaled cache"),
-    ("indices", "sparse attention"),
-    ("grad_out", "the backward pass"),
-    ("qk_quant", "quantised attention"),
-    ("pv_dtype", "quantised attention"),
+const OPTIONS: [&str; 20] = [
+    "layout",
+    "causal",
+    "return_probs",
+    "align",
+    "scale",
+    "softcap",
+    "window_left",
+    "window_right",
+    "v_dim",
+    "true_hides",
+    "invariant",
+    "key_mass",
+    "index_block",
+    "qk_quant",
+    "pv_dtype",
+    "pv_accum",
+    "smooth_k",
+    "dropout",
+    "deterministic",
+    "mask_gradient",
 ];
 
 /// Names that start with this belong to whoever checks the result.
@@ -33,17 +61,29 @@ const CHECKER_PREFIX: &str = "expected.";
 /// A case, in a device's memory.
 pub struct Case<D: Device> {
     pub options: Options,
+    pub mask_gradient: bool,
     v_dim: Option<usize>,
     tensors: BTreeMap<String, Tensor<D>>,
+    /// For a scale that the file leaves out.
+    one: Tensor<D, f32>,
 }
 
 impl<D: Device> Case<D> {
     pub fn load(device: &D, path: &Path) -> Result<Self> {
+        Self::load_without(device, path, &[])
+    }
+
+    /// As if the file didn't have the options in `ignored`.
+    pub fn load_without(device: &D, path: &Path, ignored: &[&str]) -> Result<Self> {
         let mut file = TensorFile::open(path)?;
-        let mut case = Self { options: Options::new(), v_dim: None, tensors: BTreeMap::new() };
-        for (name, value) in file.metadata().iter().filter(|(name, _)| !name.starts_with(CHECKER_PREFIX)) {
-            require_known("option", name, &OPTIONS)?;
-            case.set(name, value.trim()).with_context(|| format!("option `{name}`"))?;
+        let one = Tensor::from_slice(device, &[1.0], &[1])?;
+        let mut case =
+            Self { options: Options::new(), mask_gradient: false, v_dim: None, tensors: BTreeMap::new(), one };
+        for (name, value) in file.metadata() {
+            if !name.starts_with(CHECKER_PREFIX) && !ignored.contains(&name.as_str()) {
+                require_known("option", &name, &OPTIONS)?;
+                case.set(&name, value.trim()).with_context(|| format!("option `{name}`"))?;
+            }
         }
         let names: Vec<String> = file.names().into_iter().filter(|name| !name.starts_with(CHECKER_PREFIX)).collect();
         names.iter().try_for_each(|name| require_known("tensor", name, &TENSORS))?;
@@ -51,6 +91,10 @@ impl<D: Device> Case<D> {
             let tensor = file.load(device, &name)?;
             case.tensors.insert(name, tensor);
         }
+        for (name, given) in [("grad_lse", case.has("grad_lse")), ("mask_gradient", case.mask_gradient)] {
+            ensure!(!given || case.has("grad_out"), "`{name}` belongs to the backward pass, which needs `grad_out`");
+        }
+        ensure!(!case.has("grad_out") || case.has("v"), "`grad_out` asks for `grad_v`, but there is no tensor `v`");
         Ok(case)
     }
 
@@ -67,6 +111,20 @@ impl<D: Device> Case<D> {
             "softcap" => options.softcap(real()?),
             "window_left" => options.window_left(count()?),
             "window_right" => options.window_right(count()?),
+            "true_hides" => options.true_hides(flag()?),
+            "invariant" => options.invariant(flag()?),
+            "key_mass" => options.key_mass(count()?),
+            "index_block" => options.index_block(count()?),
+            "qk_quant" => options.qk_quant(Some(value.parse()?)),
+            "pv_dtype" => options.pv_dtype(value.parse()?),
+            "pv_accum" => options.pv_accum(value.parse()?),
+            "smooth_k" => options.smooth_k(flag()?),
+            "dropout" => options.dropout(real()?),
+            "deterministic" => options.deterministic(flag()?),
+            "mask_gradient" => {
+                self.mask_gradient = flag()?;
+                options
+            }
             "v_dim" => {
                 self.v_dim = Some(count()?);
                 options
@@ -77,52 +135,81 @@ impl<D: Device> Case<D> {
     }
 
     pub fn inputs(&self) -> Result<Inputs<'_, D>> {
-        let required = |name| self.view(name).with_context(|| format!("there is no tensor `{name}`"));
-        let (q, k) = (required("q")?, required("k")?);
-        let mut inputs = Inputs::new(q, k, self.values(k)?);
+        let mut inputs = self.queries_keys_and_values()?;
         match (self.typed("q_offsets")?, self.typed("kv_offsets")?) {
             (Some(q), Some(kv)) => inputs = inputs.offsets(q, kv),
+            (Some(q), None) if self.has("page_table") => inputs = inputs.q_offsets(q),
             (None, None) => {}
-            _ => bail!("`q_offsets` and `kv_offsets` come together, but the file has only one of them"),
+            _ => bail!("without a `page_table`, `q_offsets` and `kv_offsets` come together, but the file has only one"),
+        }
+        let (k_scale, v_scale) = (self.typed("k_scale")?, self.typed("v_scale")?);
+        // Values that are channels of the keys have the keys' scale, unless they are given their own.
+        let v_scale = v_scale.or(k_scale.filter(|_| !self.has("v")));
+        if k_scale.or(v_scale).is_some() {
+            inputs = inputs.kv_scales(k_scale.unwrap_or(self.one.view()), v_scale.unwrap_or(self.one.view()));
         }
         inputs = self.view("mask").into_iter().fold(inputs, Inputs::mask);
         inputs = self.typed("key_padding")?.into_iter().fold(inputs, Inputs::key_padding);
+        inputs = self.typed("tree_mask")?.into_iter().fold(inputs, Inputs::tree_mask);
         inputs = self.typed("kv_lens")?.into_iter().fold(inputs, Inputs::kv_lens);
+        inputs = self.typed("page_table")?.into_iter().fold(inputs, Inputs::page_table);
+        inputs = self.typed("indices")?.into_iter().fold(inputs, Inputs::indices);
+        inputs = self.typed("rng")?.into_iter().fold(inputs, Inputs::rng);
         inputs = self.typed("sinks")?.into_iter().fold(inputs, Inputs::sinks);
         Ok(self.typed("alibi_slopes")?.into_iter().fold(inputs, Inputs::alibi_slopes))
     }
 
-    /// `v`, or else the first `v_dim` channels of `k`.
-    fn values<'a>(&'a self, k: View<'a, D>) -> Result<View<'a, D>> {
+    /// The values are `v`, or all of `k` if the keys go on in `k_rotary`, or else the first `v_dim` channels of `k`.
+    fn queries_keys_and_values(&self) -> Result<Inputs<'_, D>> {
+        let (q, k) = (self.required("q")?, self.required("k")?);
         let channels = |view: View<'_, D>| view.shape().last().copied().unwrap_or(0);
-        match (self.view("v"), self.v_dim) {
-            (Some(v), Some(v_dim)) if channels(v) != v_dim => {
-                bail!("option `v_dim` is {v_dim}, but `v` has shape {:?}; leave the option out", v.shape())
+        let require_v_dim = |name: &str, values| match self.v_dim {
+            Some(v_dim) if channels(values) != v_dim => {
+                bail!("option `v_dim` is {v_dim}, but `{name}` has shape {:?}; leave the option out", values.shape())
             }
-            (Some(v), _) => Ok(v),
-            (None, Some(v_dim)) => {
+            _ => Ok(values),
+        };
+        match (self.view("v"), self.view("k_rotary"), self.v_dim) {
+            (Some(_), Some(_), _) => bail!("with `k_rotary` the values are `k`, so leave `v` out"),
+            (Some(v), None, _) => Ok(Inputs::new(q, k, require_v_dim("v", v)?)),
+            (None, Some(rotary), _) => Ok(Inputs::latent_parts(q, require_v_dim("k", k)?, rotary)),
+            (None, None, Some(v_dim)) => {
                 ensure!(v_dim <= channels(k), "option `v_dim` is {v_dim}, but `k` has only {} channels", channels(k));
+                if self.has("page_table") || self.has("indices") || k.dtype().is_fp8() {
+                    return Ok(Inputs::latent(q, k, v_dim));
+                }
+                // Outside a cache it is an ordinary call, which every device and every option serves.
                 let mut shape = k.shape().to_vec();
                 shape.iter_mut().rev().take(1).for_each(|last| *last = v_dim);
-                Ok(k.restride(0, &shape, k.strides())?)
+                Ok(Inputs::new(q, k, k.restride(0, &shape, k.strides())?))
             }
-            (None, None) => bail!("there is no tensor `v`; add it, or set `v_dim` to take the values from `k`"),
+            (None, None, None) => bail!("there is no tensor `v`; add it, or set `v_dim` to take the values from `k`"),
         }
+    }
+
+    /// Of Q and the output.
+    pub fn dtype(&self) -> Result<DType> {
+        Ok(self.required("q")?.dtype())
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
     }
 
     pub fn view(&self, name: &str) -> Option<View<'_, D>> {
         self.tensors.get(name).map(Tensor::view)
     }
 
-    fn typed<T: Element>(&self, name: &str) -> Result<Option<View<'_, D, T>>> {
+    pub fn required(&self, name: &str) -> Result<View<'_, D>> {
+        self.view(name).with_context(|| format!("there is no tensor `{name}`"))
+    }
+
+    pub fn typed<T: Element>(&self, name: &str) -> Result<Option<View<'_, D, T>>> {
         self.view(name).map(View::typed).transpose().with_context(|| format!("`{name}`"))
     }
 }
 
 fn require_known(what: &str, name: &str, known: &[&str]) -> Result<()> {
-    if let Some((_, feature)) = UNSUPPORTED.iter().find(|(reserved, _)| *reserved == name) {
-        bail!("{what} `{name}` asks for {feature}, which this version doesn't have");
-    }
     ensure!(
         known.contains(&name),
         "unknown {what} `{:.80}`; {}",

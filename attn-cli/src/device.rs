@@ -3,14 +3,18 @@
 use std::any::Any;
 use std::str::FromStr;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use attn_spec::did_you_mean;
 use attnsmith::{Cpu, Device, Implementation};
 
-/// The value of `--device`.
+/// Each but the first needs the Cargo feature of its name.
+const KINDS: [&str; 5] = ["cpu", "cuda", "sycl", "npu", "npu-model"];
+
+/// The value of `--device`: `KIND` or `KIND:N`.
 #[derive(Clone, Copy, Debug)]
-pub enum DeviceName {
-    Cpu,
-    Cuda(usize),
+pub struct DeviceName {
+    kind: &'static str,
+    ordinal: usize,
 }
 
 impl FromStr for DeviceName {
@@ -18,12 +22,13 @@ impl FromStr for DeviceName {
 
     fn from_str(text: &str) -> Result<Self> {
         let name = text.to_ascii_lowercase();
-        match (name.as_str(), name.strip_prefix("cuda:").map(str::parse)) {
-            ("cpu", _) => Ok(Self::Cpu),
-            ("cuda", _) => Ok(Self::Cuda(0)),
-            (_, Some(Ok(ordinal))) => Ok(Self::Cuda(ordinal)),
-            _ => bail!("this version has no back end for `{text}`; use cpu, cuda or cuda:N"),
-        }
+        let (kind, ordinal) = name.split_once(':').unwrap_or((&name, "0"));
+        let Some(kind) = KINDS.into_iter().find(|known| *known == kind) else {
+            bail!("there is no back end for `{text}`; {}", did_you_mean(kind, &KINDS));
+        };
+        let ordinal = ordinal.parse().ok().with_context(|| format!("`{ordinal}` is not a device's number"))?;
+        ensure!(kind != "cpu" || ordinal == 0, "there is only one `cpu`");
+        Ok(Self { kind, ordinal })
     }
 }
 
@@ -51,18 +56,21 @@ impl Target {
 
     pub fn run(&self, command: &impl OnDevice) -> Result<()> {
         let implementation = self.implementation.unwrap_or_default();
-        let names_gpu = matches!(self.device, Some(DeviceName::Cuda(_)));
-        ensure!(names_gpu || self.shared_memory.is_none(), "`--shared-memory` needs `--device cuda`");
-        match self.device {
-            Some(DeviceName::Cpu) => command.run(&Cpu::new(), implementation),
-            Some(DeviceName::Cuda(ordinal)) => command.run(&open_cuda(ordinal, self.shared_memory)?, implementation),
-            None => match open_cuda(0, None) {
+        let names_cuda = self.device.is_some_and(|name| name.kind == "cuda");
+        ensure!(names_cuda || self.shared_memory.is_none(), "`--shared-memory` needs `--device cuda`");
+        let Some(DeviceName { kind, ordinal }) = self.device else {
+            return match open_cuda(0, None) {
                 Ok(gpu) => command.run(&gpu, implementation),
                 Err(reason) => {
                     eprintln!("note: using the CPU: {reason}");
                     command.run(&Cpu::new(), implementation)
                 }
-            },
+            };
+        };
+        match kind {
+            "cpu" => command.run(&Cpu::new(), implementation),
+            "cuda" => command.run(&open_cuda(ordinal, self.shared_memory)?, implementation),
+            _ => bail!("this program was built without the `{kind}` feature"),
         }
     }
 }

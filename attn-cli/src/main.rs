@@ -34,7 +34,7 @@ use crate::device::{DeviceName, Target};
 #[derive(Parser)]
 #[command(name = "attnsmith", version)]
 struct Cli {
-    /// cpu, cuda or cuda:N [default: a GPU if there is one, else the CPU]
+    /// cpu, cuda, sycl, npu or npu-model, with :N for another than the first [default: a GPU if there is one, else the CPU]
     #[arg(long, global = true, help_heading = DEVICE_HEADING)]
     device: Option<DeviceName>,
     /// Forces a kernel family: reference, portable or tuned [default: the fastest that serves the call]

@@ -15,11 +15,14 @@ const PREFIX_BYTES: u64 = 8;
 /// A case has a few dozen entries. The limit bounds the memory that parsing takes.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 
-const DTYPES: [(Dtype, DType); 5] = [
+const DTYPES: [(Dtype, DType); 8] = [
     (Dtype::F32, DType::F32),
     (Dtype::F16, DType::F16),
     (Dtype::BF16, DType::Bf16),
+    (Dtype::F8_E4M3, DType::E4M3),
+    (Dtype::F8_E5M2, DType::E5M2),
     (Dtype::I32, DType::I32),
+    (Dtype::I64, DType::I64),
     (Dtype::BOOL, DType::Bool),
 ];
 
@@ -70,7 +73,8 @@ impl TensorFile {
     pub fn load<D: Device>(&mut self, device: &D, name: &str) -> Result<Tensor<D>> {
         let info = self.header.info(name).with_context(|| format!("there is no tensor `{name}`"))?;
         let Some(&(_, dtype)) = DTYPES.iter().find(|(stored, _)| *stored == info.dtype) else {
-            bail!("`{name}` is {}, but this version reads only F32, F16, BF16, I32 and BOOL", info.dtype);
+            let known = DTYPES.map(|(stored, _)| stored.to_string());
+            bail!("`{name}` is {}, but it must be one of {}", info.dtype, known.join(", "));
         };
         let (start, end) = info.data_offsets;
         let mut bytes = Vec::new();

@@ -31,6 +31,14 @@ impl<D> Target<D> {
     pub fn new(name: &str, device: D, implementation: Implementation) -> Self {
         Self { name: name.to_owned(), device, implementation, max_work: usize::MAX }
     }
+
+    /// One for each implementation, named after it.
+    pub fn each(device: &D, implementations: &[Implementation]) -> Vec<Self>
+    where
+        D: Clone,
+    {
+        implementations.iter().map(|&family| Self::new(family.name(), device.clone(), family)).collect()
+    }
 }
 
 /// Each instruction set that this machine has, and the reference implementation.

@@ -55,10 +55,12 @@ fn bench_refuses_impossible_problems() {
 
 #[test]
 fn a_device_that_is_missing_is_never_replaced() {
-    assert_refused(&attnsmith(&["demo", "--device", "sycl"]), &["sycl", "cpu, cuda"]);
-    let output = attnsmith(&["demo", "--device", "cuda:99"]);
-    assert_refused(&output, &["error"]);
-    assert!(output.stdout.is_empty());
+    assert_refused(&attnsmith(&["demo", "--device", "metal"]), &["metal", "cuda"]);
+    for device in ["cpu:1", "cuda:99", "cuda:first", "sycl:99", "npu:99"] {
+        let output = attnsmith(&["demo", "--device", device]);
+        assert_refused(&output, &["error"]);
+        assert!(output.stdout.is_empty());
+    }
 }
 
 #[test]

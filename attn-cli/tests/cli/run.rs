@@ -98,11 +98,15 @@ fn a_bad_option_is_named() {
         ("softcap", "0"),
         ("window_left", "-1"),
         ("align", "1.5"),
+        ("qk_quant", "per_row"),
+        ("pv_dtype", "e4m3"),
+        ("dropout", "0.5"),
+        ("index_block", "2"),
+        ("mask_gradient", "true"),
     ];
     for (name, value) in bad {
         assert_case_refused(&encode(&qkv(), &[(name, value)]), &[name]);
     }
-    assert_case_refused(&encode(&qkv(), &[("qk_quant", "per_warp")]), &["qk_quant", "doesn't have"]);
 }
 
 #[test]
@@ -110,10 +114,13 @@ fn a_bad_tensor_is_named() {
     let refused = |extra, words| assert_case_refused(&encode(&qkv_and(extra), &[]), words);
     refused(floats("sink", &[1], &[0.0]), &["did you mean `sinks`"]);
     refused(floats("kv_lens", &[1], &[1.0]), &["kv_lens", "i32"]);
-    refused(("kv_lens", Dtype::I64, vec![1], vec![0; 8]), &["kv_lens", "I64"]);
+    refused(("kv_lens", Dtype::I64, vec![1], vec![0; 8]), &["kv_lens", "i64"]);
+    refused(("kv_lens", Dtype::U16, vec![1], vec![0; 2]), &["kv_lens", "U16"]);
     refused(integers("kv_lens", &[3]), &["kv_lens[0] is 3"]);
     refused(integers("q_offsets", &[0, 2]), &["kv_offsets"]);
-    refused(integers("page_table", &[0]), &["paged cache"]);
+    refused(integers("page_table", &[0]), &["page_table"]);
+    refused(floats("k_scale", &[1], &[2.0]), &["k_scale", "FP8"]);
+    refused(floats("grad_lse", &[1, 1, 2], &[0.0; 2]), &["grad_lse", "grad_out"]);
     refused(floats("mask", &[1; 5], &[0.0]), &["mask", "5 axes"]);
 }
 

@@ -7,7 +7,7 @@ mod worker;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use attn_conformance::{Check, Target, checks, cpu_targets};
 use attnsmith::Device;
 use clap::Parser;
@@ -25,10 +25,13 @@ struct Cli {
     /// Runs only the short list, which touches every feature once
     #[arg(long)]
     quick: bool,
-    /// Fails if there is no GPU
+    /// cpu, cuda, sycl, npu or npu-model. It fails if that is missing
+    #[arg(long, conflicts_with_all = ["require_gpu", "cpu"])]
+    device: Option<String>,
+    /// As --device cuda
     #[arg(long)]
     require_gpu: bool,
-    /// Runs on the CPU even if there is a GPU
+    /// As --device cpu
     #[arg(long, conflicts_with = "require_gpu")]
     cpu: bool,
     /// On a GPU: tuned, portable, small (portable within 99 KiB of shared memory) or reference. On a CPU: an
@@ -55,54 +58,52 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    on_best_device(&Cli::parse()).unwrap_or_else(|error| {
+    on_chosen_device(&Cli::parse()).unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
         ExitCode::FAILURE
     })
 }
 
-fn on_best_device(cli: &Cli) -> Result<ExitCode> {
-    if !cli.cpu {
-        match gpu_suite() {
-            Ok((targets, checks)) => return run(cli, targets, &checks, "--require-gpu"),
-            Err(reason) if cli.require_gpu => return Err(reason.context("a GPU is required")),
-            Err(reason) => eprintln!("no GPU check will run: {reason}"),
+fn on_chosen_device(cli: &Cli) -> Result<ExitCode> {
+    let named = cli.device.as_deref().or(cli.cpu.then_some("cpu")).or(cli.require_gpu.then_some("cuda"));
+    let name = named.unwrap_or_else(|| match cuda_suite() {
+        Ok(_) => "cuda",
+        Err(reason) => {
+            eprintln!("no GPU check will run: {reason}");
+            "cpu"
         }
+    });
+    match name {
+        "cpu" => run(cli, name, (cpu_targets(), checks())),
+        "cuda" => run(cli, name, cuda_suite().context("a GPU is required")?),
+        _ => bail!("this program was built without a back end for `{name}`"),
     }
-    run(cli, cpu_targets(), &checks(), "--cpu")
 }
 
 type Suite<D> = (Vec<Target<D>>, Vec<Check<D>>);
 
 #[cfg(feature = "cuda")]
-fn gpu_suite() -> Result<Suite<attnsmith::Cuda>> {
+fn cuda_suite() -> Result<Suite<attnsmith::Cuda>> {
     use attnsmith::Implementation::{Portable, Reference, Tuned};
     /// What one block may use on sm_86 and sm_89.
     const SMALL_SHARED_MEMORY: usize = 101_376;
 
     let gpu = attnsmith::Cuda::new(0)?;
-    let small = gpu.with_shared_memory(SMALL_SHARED_MEMORY);
-    let targets = [
-        ("tuned", &gpu, Tuned),
-        ("portable", &gpu, Portable),
-        ("reference", &gpu, Reference),
-        ("small", &small, Portable),
-    ];
-    let targets = targets.map(|(name, device, implementation)| Target::new(name, device.clone(), implementation));
-    Ok((targets.into(), attn_conformance::cuda_checks()))
+    let mut targets = Target::each(&gpu, &[Tuned, Portable, Reference]);
+    targets.push(Target::new("small", gpu.with_shared_memory(SMALL_SHARED_MEMORY), Portable));
+    Ok((targets, attn_conformance::cuda_checks()))
 }
 
 #[cfg(not(feature = "cuda"))]
-fn gpu_suite() -> Result<Suite<attnsmith::Cpu>> {
-    anyhow::bail!("this program was built without the `cuda` feature")
+fn cuda_suite() -> Result<Suite<attnsmith::Cpu>> {
+    bail!("this program was built without the `cuda` feature")
 }
 
-/// `device_flag` makes a worker open the same device.
-fn run<D: Device>(cli: &Cli, targets: Vec<Target<D>>, checks: &[Check<D>], device_flag: &str) -> Result<ExitCode> {
+fn run<D: Device>(cli: &Cli, device_name: &str, (targets, checks): Suite<D>) -> Result<ExitCode> {
     if cli.worker {
-        return worker::serve(&targets, checks).map(|()| ExitCode::SUCCESS);
+        return worker::serve(&targets, &checks).map(|()| ExitCode::SUCCESS);
     }
-    let jobs = choose(cli, &targets, checks)?;
+    let jobs = choose(cli, &targets, &checks)?;
     if cli.list {
         jobs.iter().for_each(|job| println!("{}", job.name));
         return Ok(ExitCode::SUCCESS);
@@ -114,7 +115,7 @@ fn run<D: Device>(cli: &Cli, targets: Vec<Target<D>>, checks: &[Check<D>], devic
         total: cli.time_limit.map(Duration::from_secs),
     };
     let report = report::Report::new(jobs.len(), cli.verbose);
-    supervisor::run(&jobs, &limits, device_flag, &report)?;
+    supervisor::run(&jobs, &limits, device_name, &report)?;
     Ok(report.finish())
 }
 

@@ -38,12 +38,12 @@ enum Outcome {
     OutOfTime,
 }
 
-pub fn run(jobs: &[Job], limits: &Limits, device_flag: &str, report: &Report) -> Result<()> {
+pub fn run(jobs: &[Job], limits: &Limits, device_name: &str, report: &Report) -> Result<()> {
     let (next, deadline) = (AtomicUsize::new(0), limits.total.and_then(|total| Instant::now().checked_add(total)));
     let drive = || -> Result<()> {
         let mut idle = None;
         while let Some(job) = jobs.get(next.fetch_add(1, Ordering::Relaxed)) {
-            let (started, mut worker) = (Instant::now(), idle.take().map_or_else(|| Worker::start(device_flag), Ok)?);
+            let (started, mut worker) = (Instant::now(), idle.take().map_or_else(|| Worker::start(device_name), Ok)?);
             let (verdict, survives) = match worker.run(job, limits.hang_after, deadline, report) {
                 Outcome::Passed => (Ok(()), true),
                 Outcome::Failed(why) => (Err(why), true),
@@ -68,9 +68,9 @@ struct Worker {
 }
 
 impl Worker {
-    fn start(device_flag: &str) -> Result<Self> {
+    fn start(device_name: &str) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.args(["--worker", device_flag]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command.args(["--worker", "--device", device_name]).stdin(Stdio::piped()).stdout(Stdio::piped());
         // The workers fill the cores between them. Two threads still split the CPU kernels' work.
         command.env("RAYON_NUM_THREADS", "2");
         let mut process = command.spawn().context("can't start a worker")?;
