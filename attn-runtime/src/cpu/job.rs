@@ -1,20 +1,24 @@
 //! One run, with its index arrays checked: where each row of each tensor is.
 
+use std::ops::Range;
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 
-use attn_spec::DType;
+use attn_spec::dropout::{Rate, Stream};
+use attn_spec::{Builtin, DType};
 use half::{bf16, f16};
 
-use crate::Result;
 use crate::call::{Call, Operand};
 use crate::indices::{Indices, Sequence};
 use crate::plan::Problem;
+use crate::{E4M3, E5M2, Result};
 
 /// A call whose sequences all lie inside its tensors.
 pub struct Job<'a> {
     pub problem: &'a Problem,
     pub call: &'a Call,
-    indices: Indices<'a>,
+    pub indices: Indices<'a>,
+    /// The slot of the key padding.
+    padding: Option<usize>,
 }
 
 impl<'a> Job<'a> {
@@ -23,7 +27,8 @@ impl<'a> Job<'a> {
     pub unsafe fn new(problem: &'a Problem, call: &'a Call) -> Result<Self> {
         // SAFETY: these are this function's own conditions.
         let indices = unsafe { Indices::check(problem, call.arrays, &call.args)? };
-        Ok(Self { problem, call, indices })
+        let padding = problem.program.slots.iter().position(|slot| slot.builtin == Some(Builtin::KeyPadding));
+        Ok(Self { problem, call, indices, padding })
     }
 
     pub fn sequence(&self, batch: usize) -> Sequence {
@@ -37,15 +42,50 @@ impl<'a> Job<'a> {
         self.call.sinks.map_or(f32::NEG_INFINITY, |sinks| unsafe { read(DType::F32, sinks, head) })
     }
 
+    /// Whether the key padding hides one of a sequence's keys.
+    pub fn is_padding(&self, batch: usize, key: usize) -> bool {
+        self.padding.is_some_and(|slot| {
+            let arg = &self.call.args[slot];
+            let flag = with_exposed_provenance::<u8>(arg.bits as usize + arg.offset(&[batch as i32, key as i32, 0, 0]));
+            // SAFETY: the offset of a clamped index is an element's, and there is one since there is a score.
+            (unsafe { *flag } != 0) == self.problem.key.variant.features.true_hides
+        })
+    }
+
+    /// The rate of dropout and one head's draws, if weights are dropped.
+    pub fn dropout(&self, batch: usize, head: usize) -> Option<(Rate, Stream)> {
+        let (rate, rng) = self.problem.dropout.zip(self.call.rng)?;
+        // SAFETY: the state is two `i64`s side by side.
+        let state = unsafe { *with_exposed_provenance::<[u64; 2]>(rng) };
+        Some((rate, Stream::new(state, batch as u32, head as u32)))
+    }
+
+    /// The keys among `live` that each entry of a sparse list names.
+    pub fn listed_keys(&self, list: &'a [i32], live: Range<usize>) -> impl Iterator<Item = Range<usize>> + use<'a> {
+        let block = self.problem.index_block;
+        let firsts = list.iter().filter_map(move |&index| Some(usize::try_from(index).ok()? * block));
+        firsts.map(move |first| first.max(live.start)..live.end.min(first + block))
+    }
+
+    /// One KV head's row of the keys' mass, if the call has that.
+    ///
+    /// # Safety
+    /// The row must exist, and be borrowed nowhere else.
+    pub unsafe fn key_mass(&self, batch: usize, kv_head: usize) -> Option<&'a mut [f32]> {
+        let mass = self.call.key_mass.as_ref().filter(|_| self.problem.shape.kv_len > 0)?;
+        let start = with_exposed_provenance_mut(row_address(mass, DType::F32, batch, kv_head, 0));
+        // SAFETY: this function's own conditions, and the rows are dense.
+        Some(unsafe { std::slice::from_raw_parts_mut(start, self.problem.shape.kv_len) })
+    }
+
     /// Writes zeros, and an LSE of `-inf`, for the rows of a ragged batch that follow its last sequence.
     pub fn clear_unused_rows(&self) {
         let shape = &self.problem.shape;
         for row in self.indices.unused_queries() {
             for head in 0..shape.q_heads {
-                let out = row_address(&self.call.out, shape.dtype, 0, head, row);
                 // SAFETY: the row is inside the outputs, and belongs to no sequence.
                 unsafe {
-                    with_exposed_provenance_mut::<u8>(out).write_bytes(0, shape.v_dim * shape.dtype.size());
+                    clear_row(&self.call.out, shape.dtype, [0, head, row], shape.v_dim);
                     self.write_lse(0, head, row, f32::NEG_INFINITY);
                 }
             }
@@ -66,6 +106,14 @@ pub fn row_address(tensor: &Operand, dtype: DType, batch: usize, head: usize, ro
     tensor.address + (batch * tensor.batch + head * tensor.head + row * tensor.row) * dtype.size()
 }
 
+/// # Safety
+/// The row must be writable, and have `len` elements.
+pub unsafe fn clear_row(tensor: &Operand, dtype: DType, [batch, head, row]: [usize; 3], len: usize) {
+    let start = with_exposed_provenance_mut::<u8>(row_address(tensor, dtype, batch, head, row));
+    // SAFETY: this function's own conditions.
+    unsafe { start.write_bytes(0, len * dtype.size()) };
+}
+
 /// The float at `index` after `address`.
 ///
 /// # Safety
@@ -77,6 +125,8 @@ pub unsafe fn read(dtype: DType, address: usize, index: usize) -> f32 {
         match dtype {
             DType::F16 => (*with_exposed_provenance::<f16>(address).add(index)).to_f32(),
             DType::Bf16 => (*with_exposed_provenance::<bf16>(address).add(index)).to_f32(),
+            DType::E4M3 => (*with_exposed_provenance::<E4M3>(address).add(index)).to_f32(),
+            DType::E5M2 => (*with_exposed_provenance::<E5M2>(address).add(index)).to_f32(),
             _ => *with_exposed_provenance::<f32>(address).add(index),
         }
     }

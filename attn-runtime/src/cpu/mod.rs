@@ -1,9 +1,11 @@
 //! The CPU back end. The runtime schedules, packs and keeps the softmax; generated code multiplies and scores.
 
 mod block_map;
+mod cache;
 mod epilogue;
 mod evaluator;
 mod forward;
+mod gradients;
 mod isa;
 mod job;
 mod kernel;
@@ -14,6 +16,7 @@ mod pack;
 #[cfg(target_arch = "x86_64")]
 mod pairs;
 mod product;
+mod quant;
 mod reference;
 mod schedule;
 mod scratch;
@@ -140,11 +143,11 @@ impl Backend for Cpu {
 
     fn select(&self, table: &Table, problem: &Problem) -> Result<Selection<Option<Kernel>>> {
         let unbuilt = ["paged", "sparse", "latent", "kv_", "int8", "backward", "dropout", "key_mass", "invariant"];
-        problem.require("the CPU", |word| !unbuilt.iter().any(|start| word.starts_with(start)))?;
+        let tiled = problem.require("the tiled CPU code", |word| !unbuilt.iter().any(|start| word.starts_with(start)));
         let isa = match problem.implementation {
-            Implementation::Reference => {
-                let name = "fwd_cpu_reference".to_owned();
-                return Ok(Selection { kernels: None, name, fallback: None, workspace_bytes: 0 });
+            Implementation::Reference => return Ok(reference::select(problem)),
+            Implementation::Auto if let Err(reason) = &tiled => {
+                return Ok(Selection { fallback: Some(reason.to_string()), ..reference::select(problem) });
             }
             Implementation::Portable => Isa::Portable,
             Implementation::Tuned if self.isa == Isa::Portable => {
@@ -155,18 +158,23 @@ impl Backend for Cpu {
             }
             _ => self.isa,
         };
+        tiled?;
         Ok(Kernel::select(isa, self.team.threads(), table, problem))
     }
 
     unsafe fn launch(&self, kernel: &Option<Kernel>, problem: &Problem, call: &Call, _: Uses<'_>) -> Result<()> {
         // SAFETY: these are this function's own conditions.
         let job = unsafe { Job::new(problem, call)? };
-        job.clear_unused_rows();
+        match &call.gradients {
+            Some(gradients) => gradients::prepare(&job, gradients),
+            None => job.clear_unused_rows(),
+        }
         match kernel {
             _ if problem.shape.batch == 0 => {}
             // SAFETY: as above, and a `Cpu` only ever has an instruction set of this machine.
             Some(kernel) => unsafe { forward::run(kernel, &job, self.team) },
-            None => reference::run(&job, self.team),
+            // SAFETY: as above.
+            None => unsafe { reference::run(&job, self.team) },
         }
         Ok(())
     }

@@ -1,0 +1,41 @@
+//! Which queries of a head, and which keys, share an INT8 scale. They are the groups of the CUDA kernels.
+
+use std::ops::Range;
+
+use attn_spec::QkQuant;
+
+/// The most groups in a span.
+pub const MOST_GROUPS: usize = 8;
+
+/// Rows are cut into spans from their sequence's start, and a span's rows are dealt to its groups in short runs.
+#[derive(Clone, Copy, Debug)]
+pub struct Groups {
+    pub span: usize,
+    count: usize,
+    run: usize,
+}
+
+impl Groups {
+    pub fn of_queries(granularity: QkQuant) -> Self {
+        match granularity {
+            QkQuant::PerBlock => Self { span: 64, count: 1, run: 1 },
+            QkQuant::PerWarp => Self { span: 16, count: 1, run: 1 },
+            _ => Self { span: 16, count: 8, run: 1 },
+        }
+    }
+
+    pub fn of_keys(granularity: QkQuant) -> Self {
+        Self { span: 128, count: if granularity == QkQuant::PerThread { 4 } else { 1 }, run: 2 }
+    }
+
+    /// Which of its span's groups a row is in.
+    pub fn group(self, row: usize) -> usize {
+        row / self.run % self.count
+    }
+
+    /// The part of `rows` that is in the span of `row`.
+    pub fn span_of(self, row: usize, rows: &Range<usize>) -> Range<usize> {
+        let start = row - row % self.span;
+        start.max(rows.start)..rows.end.min(start + self.span)
+    }
+}
