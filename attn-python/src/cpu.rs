@@ -11,9 +11,8 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use attnsmith::Cpu;
 use pyo3::prelude::*;
 
-use crate::call::{self, Results};
-use crate::request::Request;
 use crate::torch::Torch;
+use crate::work::{Results, Work};
 
 /// `GOMP_parallel`, which GNU's, LLVM's and Intel's OpenMP all have: a function, its argument, threads and flags.
 type Parallel = unsafe extern "C" fn(unsafe extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint);
@@ -32,12 +31,12 @@ pub fn find_openmp(py: Python<'_>) -> PyResult<()> {
     Ok(())
 }
 
-/// Serves a request whose tensors are on the CPU.
-pub fn attend(request: Request<'_>) -> PyResult<Results<'_>> {
-    let py = request.q.object.py();
+/// Does work whose tensors are on the CPU.
+pub fn run<'py>(work: &impl Work<'py>) -> PyResult<Results<'py>> {
+    let py = work.tensor().object.py();
     let threads = Torch::get(py)?.threads(py)?;
     // SAFETY: the tensors are on the CPU.
-    unsafe { call::attend(&request, &Cpu::new().with_team(threads, run_workers), threads) }
+    unsafe { work.run(&Cpu::new().with_team(threads, run_workers), threads) }
 }
 
 /// Workers, which threads take in turn, so that all of them run however few threads there are.

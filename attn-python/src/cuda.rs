@@ -7,9 +7,8 @@ use attnsmith::Cuda;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use crate::call::{self, Results};
 use crate::error::raise;
-use crate::request::Request;
+use crate::work::{Results, Work};
 
 /// torch's functions for its current device and stream, in the forms that build no Python object.
 struct Current {
@@ -27,16 +26,16 @@ impl Current {
     }
 }
 
-/// Serves a request whose tensors are on the GPU `index`.
-pub fn attend(request: Request<'_>, index: usize) -> PyResult<Results<'_>> {
-    let py = request.q.object.py();
+/// Does work whose tensors are on the GPU `index`.
+pub fn run<'py>(work: &impl Work<'py>, index: usize) -> PyResult<Results<'py>> {
+    let py = work.tensor().object.py();
     let current = Current::get(py)?;
     // The library makes its context current, which to torch would be a change of device that outlasts the call.
     let before: usize = current.exchange_device.bind(py).call1((index,))?.extract()?;
     let results = open(index).and_then(|device| {
         let stream = current.raw_stream.bind(py).call1((index,))?.extract()?;
         // SAFETY: the stream is torch's current one for this device, which holds the tensors, and it outlives the call.
-        unsafe { call::attend(&request, &device.with_raw_stream(stream), 0) }
+        unsafe { work.run(&device.with_raw_stream(stream), 0) }
     });
     if before != index {
         current.exchange_device.bind(py).call1((before,))?;

@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use attnsmith::__private::spec::ir::Type;
 use attnsmith::__private::spec::{self, Custom, ParamKind};
+use attnsmith::DType;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt};
 
+use crate::arguments::Arguments;
 use crate::error::invalid;
-use crate::request::tensor_on;
-use crate::torch::{Place, Tensor};
+use crate::torch::{Tensor, unknown_type};
 
 /// A parameter, whose type is that of its value.
 pub struct Param<'py> {
@@ -51,20 +52,21 @@ impl Value<'_> {
     }
 }
 
-/// Pairs `names` with the tensors and then with the scalars.
-pub fn read_params<'py>(
-    place: Place,
-    names: &Bound<'py, PyAny>,
-    tensors: &Bound<'py, PyAny>,
-    scalars: &Bound<'py, PyAny>,
-) -> PyResult<Vec<Param<'py>>> {
+/// Reads three lists, and pairs the names with the tensors and then with the scalars.
+pub fn read_params<'py>(args: &mut Arguments<'py>) -> PyResult<Vec<Param<'py>>> {
+    let (tensors, names, scalars) = (args.next()?, args.next()?, args.next()?);
     if names.is_empty()? {
         return Ok(Vec::new());
     }
     let tensor_count = tensors.len()?;
     let read = |(position, name): (usize, String)| {
         let value = match position.checked_sub(tensor_count) {
-            None => Value::Tensor(tensor_on(place, &name, tensors.get_item(position)?)?),
+            None => match args.beside_first(&name, tensors.get_item(position)?)? {
+                tensor if tensor.dtype.is_float() || matches!(tensor.dtype, DType::I32 | DType::Bool) => {
+                    Value::Tensor(tensor)
+                }
+                tensor => return Err(unknown_type(&name, &tensor.object, "float32, float16, bfloat16, int32 or bool")),
+            },
             Some(position) => Value::scalar(&name, &scalars.get_item(position)?)?,
         };
         Ok(Param { name, value })

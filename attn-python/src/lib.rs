@@ -1,18 +1,22 @@
-//! `attnsmith._native`: the body of the torch op `attnsmith::attention`.
+//! `attnsmith._native`: the bodies of the torch ops in `torch.ops.attnsmith`.
 //!
 //! Tensors are read through DLPack and made by their Python methods, so one build serves every version of torch.
 
-mod call;
+mod arguments;
+mod backward;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod dlpack;
 mod error;
 mod expressions;
+mod forward;
+mod options;
 mod plans;
 mod request;
 mod scratch;
 mod torch;
+mod work;
 
 use pyo3::prelude::*;
 
@@ -21,9 +25,12 @@ mod _native {
     use pyo3::prelude::*;
     use pyo3::types::PyTuple;
 
-    use crate::call::Results;
+    use crate::arguments::Arguments;
+    use crate::backward::Backward;
+    use crate::error::raise;
     use crate::request::Request;
-    use crate::torch::{Place, Torch};
+    use crate::torch::Torch;
+    use crate::work::{Results, dispatch};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -36,22 +43,25 @@ mod _native {
     /// Runs attention. `args` are those of the op's schema.
     #[pyfunction]
     fn attend<'py>(args: &Bound<'py, PyTuple>) -> PyResult<Results<'py>> {
-        let request = Request::read(args)?;
-        match request.q.place {
-            Place::Cpu => crate::cpu::attend(request),
-            #[cfg(feature = "cuda")]
-            Place::Cuda(index) => crate::cuda::attend(request, index),
-            #[cfg(not(feature = "cuda"))]
-            Place::Cuda(_) => Err(pyo3::exceptions::PyNotImplementedError::new_err(
-                "attnsmith was built without its `cuda` feature; build it again with the default features",
-            )),
-        }
+        dispatch(&Request::read(&mut Arguments::new(args))?)
     }
 
-    /// Whether every tensor among `args` is an ordinary one that autograd need not follow.
+    /// Computes attention's gradients. `args` are those of the op's schema.
     #[pyfunction]
-    fn all_plain(args: &Bound<'_, PyTuple>) -> PyResult<bool> {
-        Torch::get(args.py())?.all_plain(args.iter())
+    fn attend_backward<'py>(args: &Bound<'py, PyTuple>) -> PyResult<Results<'py>> {
+        dispatch(&Backward::read(&mut Arguments::new(args))?)
+    }
+
+    /// What a call with these tensors has to go through.
+    #[pyfunction]
+    fn route(args: &Bound<'_, PyTuple>) -> PyResult<u8> {
+        Ok(Torch::get(args.py())?.route(args.iter())? as u8)
+    }
+
+    /// Raises the error that a status word stands for.
+    #[pyfunction]
+    fn check_status(word: i32) -> PyResult<()> {
+        attnsmith::check_status(word).map_err(raise)
     }
 
     /// The key and the kernel of this thread's latest call.

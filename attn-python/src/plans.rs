@@ -1,6 +1,6 @@
 //! Each thread's recent plans. The layers of a model repeat a few shapes, so most calls find theirs here.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -8,11 +8,11 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
-use attnsmith::{DType, Device, Inputs, Kernels, Options, Plan};
+use attnsmith::{BackwardPlan, DType, Device, Inputs, Kernels, Options, Plan};
 use pyo3::prelude::*;
 
 use crate::error::raise;
-use crate::request::Request;
+use crate::request::{Request, TENSORS};
 use crate::torch::{Dims, Place};
 
 const KEPT: usize = 16;
@@ -21,22 +21,48 @@ const SLOW: Duration = Duration::from_secs(1);
 /// All that a plan depends on. A run checks the rest, such as the shapes of parameters.
 #[derive(PartialEq)]
 struct Signature {
+    /// The type of the plan.
+    pass: TypeId,
     place: Place,
     threads: usize,
-    /// Type, shape and whether the rows are aligned.
-    tensors: ArrayVec<Option<(DType, Dims, bool)>, 9>,
+    /// For each tensor that is given: which it is, its type, its shape and whether its rows are aligned.
+    tensors: ArrayVec<(usize, DType, Dims, bool), TENSORS>,
+    v_dim: Option<usize>,
     options: Options,
 }
 
-trait AnyPlan: Any {
+/// The plan of either pass, on any device.
+pub trait AnyPlan: Any + Send {
+    fn kernel_name(&self) -> &str;
     fn explain(&self) -> String;
 }
 
-impl<D: Device> AnyPlan for Plan<D> {
-    fn explain(&self) -> String {
-        Plan::explain(self)
-    }
+/// The plan of either pass.
+pub trait Pass<D>: AnyPlan + Sized {
+    fn plan(kernels: &Kernels, device: &D, options: &Options, inputs: &Inputs<'_, D>) -> attnsmith::Result<Self>;
 }
+
+macro_rules! passes {
+    ($($plan:ident by $method:ident),+) => {$(
+        impl<D: Device> AnyPlan for $plan<D> {
+            fn kernel_name(&self) -> &str {
+                $plan::kernel_name(self)
+            }
+
+            fn explain(&self) -> String {
+                $plan::explain(self)
+            }
+        }
+
+        impl<D: Device> Pass<D> for $plan<D> {
+            fn plan(kernels: &Kernels, on: &D, options: &Options, inputs: &Inputs<'_, D>) -> attnsmith::Result<Self> {
+                kernels.$method(on, options, inputs)
+            }
+        }
+    )+};
+}
+
+passes!(Plan by plan, BackwardPlan by plan_backward);
 
 struct Entry {
     signature: Signature,
@@ -49,23 +75,29 @@ thread_local! {
 }
 
 /// Calls `with` on the plan for a request. `threads` is the CPU's count, on which a workspace's size depends.
-pub fn with_plan<D: Device, R>(
+pub fn with_plan<D: Device, P: Pass<D>, R>(
     request: &Request<'_>,
     device: &D,
     threads: usize,
     inputs: &Inputs<'_, D>,
-    with: impl FnOnce(&Plan<D>) -> PyResult<R>,
+    with: impl FnOnce(&P) -> PyResult<R>,
 ) -> PyResult<R> {
-    let tensors = request.tensors().map(|tensor| tensor.map(|t| (t.dtype, t.shape.clone(), t.has_aligned_rows())));
-    let signature =
-        Signature { place: request.q.place, threads, options: request.options.clone(), tensors: tensors.collect() };
+    let given = request.tensors().into_iter().enumerate().filter_map(|(which, tensor)| Some((which, tensor?)));
+    let signature = Signature {
+        pass: TypeId::of::<P>(),
+        place: request.q.place,
+        threads,
+        tensors: given.map(|(which, t)| (which, t.dtype, t.shape.clone(), t.has_aligned_rows())).collect(),
+        v_dim: request.choices.v_dim,
+        options: request.choices.options.clone(),
+    };
     let known =
         RECENT.with_borrow_mut(|recent| recent.remove(recent.iter().position(|entry| entry.signature == signature)?));
     let entry = match known {
         Some(entry) => entry,
         None => {
-            let plan: Box<dyn AnyPlan> = Box::new(plan(request.q.object.py(), device, &request.options, inputs)?);
-            Rc::new(Entry { signature, plan })
+            let plan: P = plan(request.q.object.py(), device, &signature.options, inputs)?;
+            Rc::new(Entry { signature, plan: Box::new(plan) })
         }
     };
     RECENT.with_borrow_mut(|recent| {
@@ -73,17 +105,17 @@ pub fn with_plan<D: Device, R>(
         recent.push_front(entry.clone());
     });
     let plan: &dyn Any = &*entry.plan;
-    with(plan.downcast_ref().expect("a signature's place fixes the kind of its plan"))
+    with(plan.downcast_ref().expect("a signature holds the type of its plan"))
 }
 
 /// Plans without holding the interpreter, since that may compile.
-fn plan<D: Device>(py: Python<'_>, device: &D, options: &Options, inputs: &Inputs<'_, D>) -> PyResult<Plan<D>> {
+fn plan<D: Device, P: Pass<D>>(py: Python<'_>, device: &D, options: &Options, inputs: &Inputs<'_, D>) -> PyResult<P> {
     static KERNELS: LazyLock<Kernels> = LazyLock::new(Kernels::builtin);
     // Built while the interpreter is held, so that no fork sees it half done.
     let kernels = &*KERNELS;
     let (plan, took) = py.detach(|| {
         let start = Instant::now();
-        (kernels.plan(device, options, inputs), start.elapsed())
+        (P::plan(kernels, device, options, inputs), start.elapsed())
     });
     let plan = plan.map_err(raise)?;
     if took > SLOW {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use arrayvec::ArrayVec;
 use attnsmith::__private::spec::limits::MAX_RANK;
-use attnsmith::{DType, Device, View, ViewMut};
+use attnsmith::{DType, Device, Element, View, ViewMut};
 use pyo3::exceptions::{PyNotImplementedError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -53,25 +53,38 @@ impl Torch {
         self.get_num_threads.bind(py).call0()?.extract()
     }
 
-    /// Whether no tensor among `values`, or in a list among them, needs torch's dispatcher.
-    pub fn all_plain<'py>(&self, values: impl Iterator<Item = Bound<'py, PyAny>>) -> PyResult<bool> {
+    /// The longest route that a tensor among `values`, or in a list among them, needs.
+    pub fn route<'py>(&self, values: impl Iterator<Item = Bound<'py, PyAny>>) -> PyResult<Route> {
+        let mut route = Route::Direct;
         for value in values.filter(|value| !value.is_none()) {
             let (py, kind) = (value.py(), value.get_type());
-            let is_plain = if kind.is(&self.tensor) || kind.is(&self.parameter) {
+            route = route.max(if kind.is(&self.tensor) || kind.is(&self.parameter) {
                 let is_recorded = value.getattr(intern!(py, "requires_grad"))?.is_truthy()?
                     && self.is_grad_enabled.bind(py).call0()?.is_truthy()?;
-                !is_recorded && !value.getattr(intern!(py, "is_meta"))?.is_truthy()?
+                match (value.getattr(intern!(py, "is_meta"))?.is_truthy()?, is_recorded) {
+                    (true, _) => Route::Dispatcher,
+                    (false, true) => Route::Autograd,
+                    (false, false) => Route::Direct,
+                }
             } else if let Ok(list) = value.cast_exact::<PyList>() {
-                self.all_plain(list.iter())?
+                // An `autograd.Function` doesn't look into lists.
+                if self.route(list.iter())? == Route::Direct { Route::Direct } else { Route::Dispatcher }
+            } else if kind.is_subclass(self.tensor.bind(py))? {
+                Route::Dispatcher
             } else {
-                !kind.is_subclass(self.tensor.bind(py))?
-            };
-            if !is_plain {
-                return Ok(false);
-            }
+                Route::Direct
+            });
         }
-        Ok(true)
+        Ok(route)
     }
+}
+
+/// What a call has to go through. `_route.py` has the same numbers.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Route {
+    Direct,
+    Autograd,
+    Dispatcher,
 }
 
 /// The device that holds a tensor.
@@ -120,10 +133,7 @@ impl<'py> Tensor<'py> {
             return Err(PyNotImplementedError::new_err(format!("`{name}` is on {device}, not on a CPU or NVIDIA GPU")));
         };
         let Some(dtype) = dtype else {
-            let given = object.getattr("dtype")?;
-            return Err(PyTypeError::new_err(format!(
-                "`{name}` is {given}, but attnsmith takes float32, float16, bfloat16, int32 and bool; convert it"
-            )));
+            return Err(unknown_type(name, &object, "float32, float16, bfloat16, FP8 in a cache, int32 and bool"));
         };
         let Some((shape, strides)) = axes else {
             let rank = object.getattr("ndim")?;
@@ -140,6 +150,33 @@ impl<'py> Tensor<'py> {
         self.object = self.object.call_method(intern!(py, "clone"), (), Some(&format))?;
         (self.address, self.strides) = (address(&self.object)?, row_major(&self.shape));
         Ok(())
+    }
+
+    /// Copies it if its rows have gaps, or if they are to be `aligned` and are not.
+    pub fn arrange(&mut self, aligned: bool) -> PyResult<()> {
+        if !self.has_dense_rows() || (aligned && !self.has_aligned_rows()) { self.copy() } else { Ok(()) }
+    }
+
+    /// The length of the last axis.
+    pub fn channels(&self) -> usize {
+        self.shape.last().copied().unwrap_or(0)
+    }
+
+    /// Adds channels of zeros, up to a multiple of 8.
+    pub fn pad_channels(&mut self) -> PyResult<()> {
+        if !self.channels().is_multiple_of(8) {
+            let dim = self.channels().next_multiple_of(8);
+            *self = Self::read("padded", crate::host(self.object.py(), "pad_channels", (&self.object, dim))?)?;
+        }
+        Ok(())
+    }
+
+    /// The torch tensor, with only the first `channels` if those are given.
+    pub fn cropped(self, channels: Option<usize>) -> PyResult<Bound<'py, PyAny>> {
+        match channels.filter(|&dim| dim != self.channels()) {
+            Some(dim) => crate::host(self.object.py(), "crop_channels", (&self.object, dim)),
+            None => Ok(self.object),
+        }
     }
 
     /// Whether the last axis has no gaps.
@@ -191,9 +228,35 @@ impl<'py> Tensor<'py> {
     ///
     /// # Safety
     /// As for [`view`](Self::view), and nothing else may refer to its memory.
-    pub unsafe fn view_mut<D: Device>(&mut self) -> PyResult<ViewMut<'_, D>> {
+    pub unsafe fn view_mut<D: Device>(&self) -> PyResult<ViewMut<'_, D>> {
         // SAFETY: as in `view`.
         unsafe { ViewMut::from_raw(self.address, self.dtype, &self.shape, &self.strides) }.map_err(raise)
+    }
+
+    /// As [`view`](Self::view), if it holds `T`.
+    ///
+    /// # Safety
+    /// As for `view`.
+    pub unsafe fn typed<D: Device, T: Element>(&self) -> PyResult<View<'_, D, T>> {
+        // SAFETY: this is the function's own condition.
+        unsafe { self.view() }?.typed().map_err(raise)
+    }
+
+    /// As [`view_mut`](Self::view_mut), if it holds `T`.
+    ///
+    /// # Safety
+    /// As for `view_mut`.
+    pub unsafe fn typed_mut<D: Device, T: Element>(&self) -> PyResult<ViewMut<'_, D, T>> {
+        // SAFETY: this is the function's own condition.
+        unsafe { self.view_mut() }?.typed().map_err(raise)
+    }
+}
+
+/// The exception for a tensor whose type is not among those that attnsmith `takes`.
+pub fn unknown_type(name: &str, tensor: &Bound<'_, PyAny>, takes: &str) -> PyErr {
+    match tensor.getattr("dtype") {
+        Ok(given) => PyTypeError::new_err(format!("`{name}` is {given}, but attnsmith takes {takes}; convert it")),
+        Err(error) => error,
     }
 }
 

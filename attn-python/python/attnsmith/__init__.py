@@ -1,7 +1,7 @@
 """Generated attention kernels for PyTorch, on CPUs and NVIDIA GPUs."""
 
 from attnsmith import _native
-from attnsmith._attention import alibi_slopes, attention, explain
+from attnsmith._attention import alibi_slopes, attention, check_status, explain
 from attnsmith._flash import flash_attn_func, flash_attn_varlen_func
 from attnsmith._sdpa import scaled_dot_product_attention
 from attnsmith._stats import stats
@@ -12,6 +12,7 @@ __version__: str = _native.VERSION
 __all__ = [
     "alibi_slopes",
     "attention",
+    "check_status",
     "explain",
     "flash_attn_func",
     "flash_attn_varlen_func",

@@ -8,6 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from attnsmith import _native, _op
+from attnsmith._convert import as_float32, as_int32, as_scale, dtype_name, require_tensors
 
 Param = Tensor | bool | int | float
 
@@ -33,26 +34,52 @@ class Options(TypedDict, total=False):
     score: str | None
     params: Mapping[str, Param] | None
     implementation: str
+    page_table: Tensor | None
+    k_scale: Tensor | float | None
+    v_scale: Tensor | float | None
+    v_dim: int | None
+    k_rotary: Tensor | None
+    indices: Tensor | None
+    index_block: int | None
+    tree_mask: Tensor | None
+    invariant: bool
+    status: Tensor | None
+    check_indices: bool
+    qk_quant: str | None
+    pv_dtype: torch.dtype | str | None
+    pv_accum: str | None
+    smooth_k: bool | None
+    dropout: float
+    rng: Tensor | None
+    deterministic: bool
 
 
 @overload
 def attention(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None = None,
     *,
     return_lse: Literal[False] = False,
     return_probs: Literal[False] = False,
+    key_mass: None = None,
     **options: Unpack[Options],
 ) -> Tensor: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, return_probs: bool = False, **options: Unpack[Options]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None = None,
+    *,
+    return_lse: bool = False,
+    return_probs: bool = False,
+    key_mass: int | None = None,
+    **options: Unpack[Options],
 ) -> Any: ...
 def attention(  # type: ignore[misc]  # The overloads' keywords are these, which mypy can't see.
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None = None,
     *,
     layout: str = "BNSD",
     causal: bool = False,
@@ -72,13 +99,33 @@ def attention(  # type: ignore[misc]  # The overloads' keywords are these, which
     score: str | None = None,
     params: Mapping[str, Param] | None = None,
     implementation: str = "auto",
+    page_table: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    v_dim: int | None = None,
+    k_rotary: Tensor | None = None,
+    indices: Tensor | None = None,
+    index_block: int | None = None,
+    tree_mask: Tensor | None = None,
+    invariant: bool = False,
+    status: Tensor | None = None,
+    check_indices: bool = False,
+    qk_quant: str | None = None,
+    pv_dtype: torch.dtype | str | None = None,
+    pv_accum: str | None = None,
+    smooth_k: bool | None = None,
+    dropout: float = 0.0,
+    rng: Tensor | None = None,
+    deterministic: bool = False,
     return_lse: bool = False,
     return_probs: bool = False,
+    key_mass: int | None = None,
 ) -> Tensor | tuple[Tensor, ...]:
     """Attention, with every variant that attnsmith has.
 
     Args:
         q, k, v: float32, float16 or bfloat16. K and V may have fewer heads than Q, and V another head dim.
+            K and V may both be in FP8. A latent call has no `v`.
         layout: "BNSD" is [batch, heads, len, dim], "BSND" [batch, len, heads, dim] and "TND" [tokens, heads, dim].
         causal: Hides the keys after each query's position.
         align: Where the queries sit among the keys: "bottom_right", "top_left" or the first query's position.
@@ -96,29 +143,68 @@ def attention(  # type: ignore[misc]  # The overloads' keywords are these, which
         score: An expression for the new score.
         params: The scalars and tensors that the expressions name.
         implementation: "auto", "reference", "portable" or "tuned".
+        page_table: [batch, max_pages] integers. K and V are then [pages, page_size, kv_heads, dim] in every layout.
+            It needs `kv_lens`, and takes the place of `kv_offsets`.
+        k_scale, v_scale: For FP8, a number, [1] or [kv_heads]: a real value is the stored one times its scale. Each is
+            1 by default, but in a latent call `v_scale` is `k_scale`.
+        v_dim: Makes `k` a latent cache, whose first `v_dim` channels are the values.
+        k_rotary: Makes `k` the values, and each key its row of `k` followed by its row of `k_rotary`.
+        indices: [batch, q_len, top_k] integers, or [tokens, top_k] for TND: the only keys that each query reads, as
+            distinct positions in its sequence, or -1. An axis before the last gives each key head its own lists.
+        index_block: Makes each index name a block of this many keys.
+        tree_mask: [batch, q_len, q_len] bool, for drafts that are their sequence's last keys: which each one sees.
+        invariant: Gives each sequence the same bits whatever else is in the batch.
+        status: [1] int32, in which a GPU sets bits for offsets, lengths, pages and indices that are out of range. See
+            `check_status`.
+        check_indices: Waits for the GPU, and names the first such element, as a CPU always does.
+        qk_quant: Computes Q·K in INT8 with scales "per_block", "per_warp" or "per_thread". The result is approximate.
+        pv_dtype, pv_accum, smooth_k: With `qk_quant`: "f16" (default) or "e4m3" for P·V; "two_level" (default) or
+            "single" for its sums; and whether K loses its mean before it is rounded, which by default it does.
+        dropout: The probability of dropping each weight.
+        rng: [2] int64: the seed and the offset of dropout. By default they are drawn from torch's generator.
+        deterministic: Gives the same gradients on every run, as `torch.use_deterministic_algorithms` does.
         return_lse: Also returns the log of each softmax denominator: float32 [batch, q_heads, q_len], or
             [q_heads, tokens] for TND.
         return_probs: Also returns the weights: float32 [batch, q_heads, q_len, kv_len].
+        key_mass: Also returns the weight that each key gets from this many last queries, summed over those and over
+            the heads of its group: float32 [batch, kv_heads, kv_len].
 
     Returns:
-        The output, in the type and layout of `q`; or a tuple of it, the LSE and the weights, as far as they are asked
-        for. A query that sees no key gets zeros, and an LSE of -inf.
+        The output, in the type and layout of `q`; or a tuple of it, the LSE, the weights and the keys' mass, as far as
+        they are asked for. A query that sees no key gets zeros, and an LSE of -inf.
     """
     names, tensors, scalars = _split_params(params) if params else ([], [], [])
+    if k_scale is not None or v_scale is not None:
+        require_tensors(q=q)
+        k_scale = as_scale(k_scale, q)
+        v_scale = k_scale if v is None and v_scale is None else as_scale(v_scale, q)
+    if dropout and rng is None:
+        require_tensors(q=q)
+        rng = _op.draw_rng(q)
     args = (
         q,
         k,
         v,
         None if isinstance(mask, str) else mask,
+        None if sinks is None else as_float32(sinks),
+        k_rotary,
         key_padding,
-        None if q_offsets is None else _as_int32(q_offsets),
-        None if kv_offsets is None else _as_int32(kv_offsets),
-        None if kv_lens is None else _as_int32(kv_lens),
-        None if sinks is None else _as_float32(sinks),
-        None if alibi_slopes is None else _as_float32(alibi_slopes),
-        names,
+        tree_mask,
+        None if q_offsets is None else as_int32(q_offsets),
+        None if kv_offsets is None else as_int32(kv_offsets),
+        None if kv_lens is None else as_int32(kv_lens),
+        None if page_table is None else as_int32(page_table),
+        None if indices is None else as_int32(indices),
+        None if alibi_slopes is None else as_float32(alibi_slopes),
+        k_scale,
+        v_scale,
+        rng,
+        status,
         tensors,
+        names,
         scalars,
+        scale,
+        implementation,
         layout,
         causal,
         align if isinstance(align, str) else "top_left",
@@ -127,17 +213,30 @@ def attention(  # type: ignore[misc]  # The overloads' keywords are these, which
         window_left,
         window_right,
         true_hides,
-        return_probs,
-        return_lse,
-        implementation,
-        scale,
         score,
         mask if isinstance(mask, str) else None,
+        dropout,
+        deterministic,
+        invariant,
+        return_probs,
+        key_mass,
+        qk_quant,
+        None if pv_dtype is None else dtype_name(pv_dtype),
+        pv_accum,
+        smooth_k,
+        index_block,
+        v_dim,
+        return_lse,
+        check_indices,
     )
-    out, lse, probs = _op.run(args)
-    if lse is None and probs is None:
-        return out
-    return tuple(result for result in (out, lse, probs) if result is not None)
+    results = _op.run(args)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def check_status(status: Tensor) -> None:
+    """Waits for the device, and raises a ValueError that names each fault in a status word, unless that is 0."""
+    require_tensors(status=status)
+    _native.check_status(int(status))
 
 
 def alibi_slopes(heads: int, device: torch.device | str | None = None) -> Tensor:
@@ -148,12 +247,6 @@ def alibi_slopes(heads: int, device: torch.device | str | None = None) -> Tensor
 def explain() -> str | None:
     """The kernel that served this thread's latest call, with the reason if the device has a faster one."""
     return _native.explain()
-
-
-def require_tensors(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"`{name}` must be a torch.Tensor, not {type(value).__name__}")
 
 
 def _not_none(name: str, value: int | None) -> int:
@@ -167,14 +260,3 @@ def _split_params(params: Mapping[str, Param]) -> tuple[list[str], list[Tensor],
     tensors = {name: value for name, value in params.items() if isinstance(value, Tensor)}
     scalars = {name: value for name, value in params.items() if not isinstance(value, Tensor)}
     return [*tensors, *scalars], list(tensors.values()), list(scalars.values())
-
-
-def _as_int32(indices: Tensor) -> Tensor:
-    if isinstance(indices, Tensor) and indices.dtype == torch.int64:
-        # Saturating keeps a value that is out of range from wrapping into it.
-        return indices.clamp(-(2**31), 2**31 - 1).int()
-    return indices
-
-
-def _as_float32(values: Tensor) -> Tensor:
-    return values.float() if isinstance(values, Tensor) and values.is_floating_point() else values

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from attnsmith._attention import attention, require_tensors
-from attnsmith._sdpa import refuse_dropout
+from attnsmith._attention import Options, attention
+from attnsmith._convert import require_tensors
 
 ALIBI_BY_SEQUENCE = "score - slopes[batch][head] * (q_pos - kv_pos).abs() as f32"
 
@@ -24,15 +24,14 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """As flash-attn 2's, without dropout and gradients. Tensors are [batch, len, heads, dim].
+    """As flash-attn 2's. Tensors are [batch, len, heads, dim].
 
-    Masks put the last query at the last key. `deterministic` concerns the backward pass only. With
-    `return_attn_probs` the result is the output, the LSE, and an empty tensor in place of the dropout mask.
+    Masks put the last query at the last key. With `return_attn_probs` the result is the output, the LSE, and an empty
+    tensor in place of the dropout mask.
     """
-    return _flash(
-        q, k, v, "BSND", None, None, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
-        return_attn_probs,
-    )  # fmt: skip
+    options = variant(q, None, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options["layout"], options["dropout"], options["deterministic"] = "BSND", dropout_p, deterministic
+    return _with_lse(q, k, v, options) if return_attn_probs else attention(q, k, v, **options)
 
 
 def flash_attn_varlen_func(
@@ -56,60 +55,53 @@ def flash_attn_varlen_func(
     """As `flash_attn_func`, for sequences that lie end to end in [tokens, heads, dim] tensors.
 
     The lengths come from the offsets alone, so a `max_seqlen_q` or `max_seqlen_k` that is too small does no harm.
+    With a `block_table`, K and V are [pages, page_size, heads, dim].
     """
-    if block_table is not None:
-        raise NotImplementedError("`block_table` is given, but attnsmith has no paged cache; gather the pages first")
-    return _flash(
-        q, k, v, "TND", cu_seqlens_q, cu_seqlens_k, dropout_p, softmax_scale, causal, window_size, softcap,
-        alibi_slopes, return_attn_probs,
-    )  # fmt: skip
+    options = variant(q, cu_seqlens_q, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options |= {"layout": "TND", "q_offsets": cu_seqlens_q, "dropout": dropout_p, "deterministic": deterministic}
+    if block_table is None:
+        options["kv_offsets"] = cu_seqlens_k
+    else:
+        require_tensors(cu_seqlens_k=cu_seqlens_k)
+        options |= {"page_table": block_table, "kv_lens": cu_seqlens_k.diff()}
+    return _with_lse(q, k, v, options) if return_attn_probs else attention(q, k, v, **options)
 
 
-def _flash(
+def variant(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    layout: str,
     q_offsets: Tensor | None,
-    kv_offsets: Tensor | None,
-    dropout_p: float,
     scale: float | None,
     causal: bool,
     window_size: tuple[int, int],
     softcap: float,
     slopes: Tensor | None,
-    return_lse: bool,
-) -> Any:
-    if dropout_p:
-        refuse_dropout(dropout_p)
-    params = None
+) -> Options:
+    """flash-attn's scores and masks as keywords of `attention`."""
+    left, right = window_size
+    options: Options = {"scale": scale, "causal": causal or right == 0}
+    if left >= 0:
+        options["window_left"] = left
+    if right > 0 and not causal:
+        options["window_right"] = right
+    if not softcap <= 0:
+        options["softcap"] = softcap
     if slopes is not None:
         require_tensors(q=q, alibi_slopes=slopes)
         if slopes.dim() == 2:
             needed = [q.size(0) if q_offsets is None else len(q_offsets) - 1, q.size(-2)]
             if list(slopes.shape) != needed:
                 raise ValueError(f"`alibi_slopes` has shape {list(slopes.shape)}; it must be {needed} or {needed[1:]}")
-            params, slopes = {"slopes": slopes.float()}, None
-    left, right = window_size
-    result = attention(
-        q,
-        k,
-        v,
-        layout=layout,
-        q_offsets=q_offsets,
-        kv_offsets=kv_offsets,
-        scale=scale,
-        causal=causal or right == 0,
-        window_left=None if left < 0 else left,
-        window_right=None if causal or right <= 0 else right,
-        softcap=None if softcap <= 0 else softcap,
-        alibi_slopes=slopes,
-        score=None if params is None else ALIBI_BY_SEQUENCE,
-        params=params,
-        return_lse=return_lse,
-    )
-    if not return_lse:
-        return result
-    out, lse = result
-    # flash-attn 2 marks a query that sees no key with +inf.
-    return out, lse.masked_fill(lse == -math.inf, math.inf), out.new_empty(0)
+            options |= {"score": ALIBI_BY_SEQUENCE, "params": {"slopes": slopes.float()}}
+        else:
+            options["alibi_slopes"] = slopes
+    return options
+
+
+def flash_lse(lse: Tensor) -> Tensor:
+    """flash-attn 2 marks a query that sees no key with +inf."""
+    return lse.masked_fill(lse == -math.inf, math.inf)
+
+
+def _with_lse(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    return out, flash_lse(lse), out.new_empty(0)

@@ -1,132 +1,90 @@
-"""The torch op behind every entry point, and the way round the dispatcher for ordinary eager calls."""
+"""The torch op behind every entry point."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import _C, Tensor
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch import Tensor
 
-from attnsmith import _native
-
-Results = tuple[Tensor, Tensor | None, Tensor | None]
-
-# The native module reads its arguments in this order.
-SCHEMA = """(
-    Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? key_padding, Tensor? q_offsets, Tensor? kv_offsets,
-    Tensor? kv_lens, Tensor? sinks, Tensor? alibi_slopes, str[] param_names, Tensor[] param_tensors,
-    Scalar[] param_scalars, str layout, bool causal, str align, SymInt? align_offset, float? softcap,
-    SymInt? window_left, SymInt? window_right, bool true_hides, bool return_probs, bool return_lse,
-    str implementation, float? scale, str? score_expression, str? mask_expression
-) -> (Tensor, Tensor, Tensor)"""
-TENSOR_ARGUMENTS, LAYOUT, RETURN_PROBS, RETURN_LSE = 12, 13, 21, 22
-
-NO_GRADIENTS = (
-    "attnsmith has no backward pass, so it can't give gradients; "
-    "train with torch.nn.functional.scaled_dot_product_attention, or detach the inputs"
-)
-
-# torch is retiring its TorchScript tracer.
-_is_jit_tracing = getattr(_C, "_is_tracing", lambda: False)
+from attnsmith import _autograd, _native
+from attnsmith._route import AUTOGRAD, DIRECT, require_one_device, route
+from attnsmith._schema import ARGUMENTS, AT, NAMES, TENSORS, replaced
 
 
-def run(args: tuple[Any, ...]) -> Results:
-    """Runs the op. Its dispatch costs more than a whole decode call, so it is used only where something observes it."""
-    if not is_compiling():
-        if forward_ad._current_level >= 0:
-            _refuse_tangents(args)
-        if _is_jit_tracing():
-            raise NotImplementedError("torch.jit.trace can't record attnsmith; use torch.compile or torch.export")
-        is_observed = (
-            _C._len_torch_dispatch_stack()
-            or _C._is_torch_function_mode_enabled()
-            or _C._are_functorch_transforms_active()
-        )
-        if not is_observed and _native.all_plain(args[:TENSOR_ARGUMENTS]):
-            return _native.attend(args)
-    out, lse, probs = torch.ops.attnsmith.attention.default(*args)
-    return out, lse if args[RETURN_LSE] else None, probs if args[RETURN_PROBS] else None
+def run(args: tuple[Any, ...]) -> list[Tensor]:
+    """The output, and then the LSE, the weights and the keys' mass as far as they are asked for."""
+    way = route(args[:TENSORS])
+    if way == DIRECT:
+        return _native.attend(args)
+    # The backward pass needs the LSE.
+    with_lse = replaced(args, return_lse=True)
+    if way == AUTOGRAD:
+        results = list(_autograd.Attention.apply(*with_lse))
+    else:
+        results = list(torch.ops.attnsmith.attention.default(*with_lse))
+        if args[AT["status"]] is not None:
+            args[AT["status"]].bitwise_or_(results.pop())
+    return results if args[AT["return_lse"]] else [results[0], *results[2:]]
 
 
 def run_dense(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layout: str, causal: bool, align: str, scale: float | None
-) -> Tensor:
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layout: str, causal: bool, align: str, scale: float | None,
+    dropout: float,
+) -> Tensor:  # fmt: skip
     """What SDPA needs, without the time that `attention` takes over its many keywords."""
     args: tuple[Any, ...] = (
-        q, k, v, mask, None, None, None, None, None, None, [], [], [],
-        layout, causal, align, None, None, None, None, False, False, False, "auto", scale, None, None,
+        q, k, v, mask, None, None, None, None, None, None, None, None, None, None, None, None,
+        draw_rng(q) if dropout else None, None, [], [], [], scale, "auto", layout, causal, align, None, None, None,
+        None, False, None, None, dropout, False, False, False, None, None, None, None, None, None, None, False, False,
     )  # fmt: skip
     return run(args)[0]
 
 
-def _refuse_tangents(args: Sequence[object]) -> None:
-    """A custom op would drop them without a word."""
-    for arg in args:
-        if isinstance(arg, list):
-            _refuse_tangents(arg)
-        elif isinstance(arg, Tensor) and forward_ad.unpack_dual(arg).tangent is not None:
-            raise NotImplementedError(NO_GRADIENTS)
+def draw_rng(beside: Tensor) -> Tensor:
+    """A seed and an offset from the device's own generator, which seeding, checkpoints and graphs all know about."""
+    return torch.randint(2**62, (2,), dtype=torch.int64, device=beside.device)
 
 
-def _absent(q: Tensor) -> Tensor:
-    """An op's result can't be None."""
-    return q.new_empty(0, dtype=torch.float32)
-
-
-@torch.library.custom_op("attnsmith::attention", mutates_args=(), schema=" ".join(SCHEMA.split()))
-def _attention(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    out, lse, probs = _native.attend(args)
-    return out, _absent(out) if lse is None else lse, _absent(out) if probs is None else probs
+@torch.library.custom_op("attnsmith::attention", mutates_args=(), schema=f"({' '.join(ARGUMENTS.split())}) -> Tensor[]")
+def _attention(*args: Any) -> list[Tensor]:
+    """An op with gradients can't change an argument, so it returns a status word of its own."""
+    if args[AT["status"]] is None:
+        return _native.attend(args)
+    word = torch.zeros_like(args[AT["status"]])
+    return [*_native.attend(replaced(args, status=word)), word]
 
 
 @_attention.register_fake
-def _attention_shapes(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = args[:3]
-    # One meta tensor sends a call here, and a result on a real device would then be uninitialised memory.
-    for tensor in (*args[: TENSOR_ARGUMENTS - 2], *args[TENSOR_ARGUMENTS - 1]):
-        if tensor is not None and tensor.device != q.device:
-            raise ValueError(f"a tensor is on {tensor.device} and `q` is on {q.device}; move them to one device")
-    layout = args[LAYOUT].strip().upper()
+def _attention_shapes(*args: Any) -> list[Tensor]:
+    given = dict(zip(NAMES, args, strict=False))
+    q, k, v, table = given["q"], given["k"], given["v"], given["page_table"]
+    require_one_device("q", q, args[:TENSORS])
+    layout = given["layout"].strip().upper()
     if layout not in ("BNSD", "BSND", "TND"):
-        raise ValueError(f"unknown layout `{args[LAYOUT]}`; use one of BNSD, BSND, TND")
-    rank = len(layout)
-    if not q.dim() == k.dim() == v.dim() == rank:
-        raise ValueError(f"`q`, `k` and `v` have {q.dim()}, {k.dim()} and {v.dim()} axes, but {layout} needs {rank}")
-    heads, rows = layout.index("N"), layout.replace("T", "S").index("S")
-    lse_shape = (*q.shape[: rank - 3], q.shape[heads], q.shape[rows])
-    lse = q.new_empty(lse_shape, dtype=torch.float32) if args[RETURN_LSE] else _absent(q)
-    probs = q.new_empty((*lse_shape, k.shape[rows]), dtype=torch.float32) if args[RETURN_PROBS] else _absent(q)
-    return q.new_empty((*q.shape[:-1], v.shape[-1])), lse, probs
+        raise ValueError(f"unknown layout `{given['layout']}`; use one of BNSD, BSND, TND")
+    kv_layout = layout if table is None else "BSND"
+    for name, tensor, axes in [("q", q, layout), ("k", k, kv_layout), ("v", k if v is None else v, kv_layout)]:
+        if tensor.dim() != len(axes):
+            raise ValueError(f"`{name}` has {tensor.dim()} axes, but {axes} needs {len(axes)}")
+    (q_heads, q_len), (kv_heads, kv_len) = _heads_and_rows(q, layout), _heads_and_rows(k, kv_layout)
+    batch = q.size(0)
+    if table is not None:
+        batch, kv_len = table.size(0), table.size(1) * kv_len
+    v_dim = (k if v is None else v).size(-1) if given["v_dim"] is None else given["v_dim"]
+    lse_shape = (*q.shape[: len(layout) - 3], q_heads, q_len)
+    floats = [
+        (given["return_lse"], lse_shape),
+        (given["return_probs"], (*lse_shape, kv_len)),
+        (given["key_mass"] is not None, (batch, kv_heads, kv_len)),
+    ]
+    results = [q.new_empty((*q.shape[:-1], v_dim))]
+    results += [q.new_empty(shape, dtype=torch.float32) for is_wanted, shape in floats if is_wanted]
+    return results if given["status"] is None else [*results, torch.empty_like(given["status"])]
 
 
-# An op of its own, so that torch.compile can trace the backward pass, and only running it fails.
-@torch.library.custom_op("attnsmith::missing_gradient", mutates_args=())
-def _missing_gradient(grad_out: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    raise NotImplementedError(NO_GRADIENTS)
+def _heads_and_rows(tensor: Tensor, layout: str) -> tuple[int, int]:
+    return tensor.size(layout.index("N")), tensor.size(layout.replace("T", "S").index("S"))
 
 
-@_missing_gradient.register_fake
-def _missing_gradient_shape(grad_out: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return grad_out.new_empty(shape, dtype=dtype)
-
-
-def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    def describe(arg: Any) -> Any:
-        if isinstance(arg, list) and all(isinstance(item, Tensor) for item in arg):
-            return [describe(item) for item in arg]
-        return (arg.shape, arg.dtype) if isinstance(arg, Tensor) and arg.requires_grad else None
-
-    ctx.described = [describe(arg) for arg in inputs]
-
-
-def _backward(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Any, ...]:
-    def gradient(described: Any) -> Any:
-        if isinstance(described, list):
-            return [gradient(item) for item in described]
-        return None if described is None else _missing_gradient(grad_out, *described)
-
-    return tuple(map(gradient, ctx.described))
-
-
-_attention.register_autograd(_backward, setup_context=_note_inputs)
+_attention.register_autograd(
+    lambda ctx, grads: _autograd.gradients(ctx, grads, has_lists=True), setup_context=_autograd.save
+)

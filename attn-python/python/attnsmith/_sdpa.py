@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnsmith._attention import require_tensors
+from attnsmith._convert import require_tensors
 from attnsmith._op import run_dense
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -22,14 +22,12 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """As `torch.nn.functional.scaled_dot_product_attention`, without dropout, float64 and gradients.
+    """As `torch.nn.functional.scaled_dot_product_attention`, without float64.
 
     `is_causal` puts the first query at the first key.
     """
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         require_tensors(query=query, key=key, value=value)
-    if dropout_p:
-        refuse_dropout(dropout_p)
     if is_any_autocast_enabled():
         query, key, value = autocast(query, key, value)
     align = "top_left"
@@ -49,18 +47,12 @@ def scaled_dot_product_attention(
         and v_shape[3] > 0
     )
     if not is_direct:
-        return _broadcast(query, key, value, attn_mask, is_causal, align, scale, enable_gqa)
+        return _broadcast(query, key, value, attn_mask, is_causal, align, scale, dropout_p, enable_gqa)
     if q_shape[2] > 1 and q_shape[1] > 1 and query.stride(1) < query.stride(2):
         # As in torch, the output's memory follows the query's, so that a model's transpose back copies nothing.
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        return run_dense(q, k, v, attn_mask, "BSND", is_causal, align, scale).transpose(1, 2)
-    return run_dense(query, key, value, attn_mask, "BNSD", is_causal, align, scale)
-
-
-def refuse_dropout(dropout_p: float) -> None:
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"`dropout_p` is {dropout_p}, but it must be 0 to 1")
-    raise NotImplementedError(f"`dropout_p` is {dropout_p}, but attnsmith has no dropout; pass 0 for inference")
+        return run_dense(q, k, v, attn_mask, "BSND", is_causal, align, scale, dropout_p).transpose(1, 2)
+    return run_dense(query, key, value, attn_mask, "BNSD", is_causal, align, scale, dropout_p)
 
 
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -90,6 +82,7 @@ def _broadcast(
     causal: bool,
     align: str,
     scale: float | None,
+    dropout: float,
     enable_gqa: bool,
 ) -> Tensor:
     """Serves any number of leading axes, which broadcast against each other. The last of them is the heads."""
@@ -110,7 +103,8 @@ def _broadcast(
         raise ValueError(f"{shapes}, but their batch axes must be equal or 1") from None
     out_shape = (*batch, heads, q.size(-2), v.size(-1))[-rank:]
     if heads == 0 or v.size(-1) == 0:
-        return q.new_empty(out_shape)
+        # Empty, but a part of the graph, so that `backward` gives zeros.
+        return (q.sum() + k.sum() + v.sum()).expand(out_shape).contiguous()
 
     def flatten(tensor: Tensor, heads: int) -> Tensor:
         if tensor.size(-3) not in (1, heads):
@@ -124,4 +118,4 @@ def _broadcast(
             mask = flatten(mask, mask.size(-3))
     kv_heads = k.size(-3) if k.size(-3) == v.size(-3) else heads
     q, k, v = flatten(q, heads), flatten(k, kv_heads), flatten(v, kv_heads)
-    return run_dense(q, k, v, mask, "BNSD", causal, align, scale).view(out_shape)
+    return run_dense(q, k, v, mask, "BNSD", causal, align, scale, dropout).view(out_shape)

@@ -33,5 +33,5 @@ def count(reason: str | None) -> None:
     _counts[reason] += 1
     if reason is not None and reason not in _reported:
         _reported.add(reason)
-        hint = " For inference, use torch.no_grad() and model.eval()." if reason in ("gradients", "dropout") else ""
+        hint = " It can't give attention weights while training." if reason in ("gradients", "dropout") else ""
         logger.warning("attnsmith passes calls on to torch because of: %s. See attnsmith.stats().%s", reason, hint)

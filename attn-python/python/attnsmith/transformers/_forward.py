@@ -11,6 +11,7 @@ from transformers.utils import output_capturing
 
 from attnsmith import _stats
 from attnsmith._attention import Options, attention
+from attnsmith._route import is_recorded
 from attnsmith._sdpa import autocast, is_any_autocast_enabled
 from attnsmith.transformers._compact import CompactMask, additive
 
@@ -45,13 +46,14 @@ def attention_forward(
         causal = True
     wants_weights = _wants_weights(kwargs)
     q, k, v = autocast(query, key, value) if is_any_autocast_enabled() else (query, key, value)
-    reason = _obstacle(q, k, v, attention_mask, kwargs)
+    reason = _obstacle(q, k, v, attention_mask, wants_weights, kwargs)
     _count(reason)
     if reason is not None:
         return _pass_on(module, query, key, value, attention_mask, causal, wants_weights, kwargs)
 
     options = _mask_options(attention_mask, kwargs.get("position_bias"), causal, (q.size(0), 1, q.size(2), k.size(2)))
     options |= {"scale": kwargs.get("scaling"), "softcap": kwargs.get("softcap"), "sinks": kwargs.get("s_aux")}
+    options["dropout"] = kwargs.get("dropout") or 0.0
     # With one query the two layouts are the same memory, and transposing the output alone is quicker.
     is_single = q.size(2) == 1
     if not is_single:
@@ -78,14 +80,14 @@ def _is_served(gpu: int) -> bool:
     return _served_gpus[gpu]
 
 
-def _obstacle(q: Tensor, k: Tensor, v: Tensor, mask: Any, kwargs: dict[str, Any]) -> str | None:
+def _obstacle(q: Tensor, k: Tensor, v: Tensor, mask: Any, wants_weights: bool, kwargs: dict[str, Any]) -> str | None:
     """Why attnsmith can't serve a call, if it can't."""
     bias, sinks = kwargs.get("position_bias"), kwargs.get("s_aux")
-    if kwargs.get("dropout"):
+    if wants_weights and kwargs.get("dropout"):
         return "dropout"
     if mask is not None and not (isinstance(mask, Tensor) and (mask.dtype in FLOATS or mask.dtype == torch.bool)):
         return "mask type"
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (q, k, v, mask, bias, sinks)):
+    if wants_weights and is_recorded(q, k, v, mask, bias, sinks):
         return "gradients"
     if not (q.is_cpu or (q.is_cuda and _is_served(q.get_device()))):
         return "device"
