@@ -1,5 +1,7 @@
 """Tests run on one device, `--device cpu` by default. `--device cuda` fails without a GPU."""
 
+import sys
+
 import pytest
 import torch
 
@@ -37,3 +39,6 @@ def draw(device):
 def _fresh():
     torch.manual_seed(0)
     attnsmith.stats(reset=True)
+    yield
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()

@@ -7,6 +7,22 @@ import torch
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
+def bnsd(*tensors):
+    """From BSND, or to it."""
+    return [t.transpose(1, 2) for t in tensors]
+
+
+def paged(page_size, *tensors):
+    """A page table, and BSND tensors as the shuffled pages that it lists."""
+    batch, length = tensors[0].shape[:2]
+    order = torch.randperm(batch * length // page_size, device=tensors[0].device)
+    pages = (
+        t.view(torch.uint8).reshape(len(order), page_size, t.size(2), -1)[order.argsort()].view(t.dtype)
+        for t in tensors
+    )
+    return order.view(batch, -1).int(), *pages
+
+
 def positions(q, k, first=None):
     """Of the queries, as a column, and of the keys."""
     q_len, kv_len = q.size(-2), k.size(-2)
@@ -33,11 +49,11 @@ def exact(q, k, v, **options):
     return plain(q.double(), k.double(), v.double(), **options)
 
 
-def assert_as_accurate(got, same_type, want):
-    """At most twice the largest and 1.5 times the mean error of `same_type`, plus one rounding step."""
+def assert_as_accurate(got, same_type, want, slack=1):
+    """At most twice the largest and 1.5 times the mean error of `same_type`, plus one rounding step; times `slack`."""
     assert (got.shape, got.dtype) == (want.shape, same_type.dtype)
     if want.numel():
-        error, allowed = (got.double() - want).abs(), (same_type.double() - want).abs()
+        error, allowed = (got.double() - want).abs() / slack, (same_type.double() - want).abs()
         step = torch.finfo(got.dtype).eps
         assert error.max() <= 2 * allowed.max() + step * want.abs().max()
         assert error.mean() <= 1.5 * allowed.mean() + step * want.abs().mean()

@@ -6,7 +6,7 @@ import math
 
 import pytest
 import torch
-from plain import check, exact, positions
+from plain import bnsd, check, exact, positions
 
 from attnsmith import flash_attn_func, flash_attn_varlen_func
 
@@ -24,10 +24,6 @@ def test_signatures():
     assert spell(flash_attn_func) == f"q k v {OPTIONS}"
     lengths = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
     assert spell(flash_attn_varlen_func) == f"q k v {lengths} {OPTIONS} block_table=None"
-
-
-def bnsd(*tensors):
-    return [t.transpose(1, 2) for t in tensors]
 
 
 @pytest.mark.parametrize(
@@ -70,11 +66,7 @@ def test_varlen(draw, device, dtype):
         torch.testing.assert_close(lse[:, rows], want, atol=1e-3, rtol=1e-4)
 
 
-def test_what_is_missing_is_refused(draw, device):
+def test_slopes_of_another_shape_are_refused(draw, device):
     q, offsets = draw(6, 2, 8), torch.tensor([0, 6], dtype=torch.int32, device=device)
-    with pytest.raises(NotImplementedError, match="dropout"):
-        flash_attn_func(q[None], q[None], q[None], 0.5)
-    with pytest.raises(NotImplementedError, match="paged"):
-        flash_attn_varlen_func(q, q, q, offsets, offsets, 6, 6, block_table=offsets)
     with pytest.raises(ValueError, match=r"must be \[1, 2\] or \[2\]"):
         flash_attn_varlen_func(q, q, q, offsets, offsets, 6, 6, alibi_slopes=draw(3, 2))

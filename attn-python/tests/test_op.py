@@ -22,7 +22,13 @@ def calls(device):
         score, mask = "score * gain + slopes[head]", "all || kv_pos < reach"
         return attention(x, x, x, score=score, mask=mask, params=params, return_lse=True, return_probs=True)
 
+    def latent_pages(x):
+        table, lens = torch.arange(2, device=device)[:, None], torch.full((2,), 3, device=device)
+        status = torch.zeros(1, dtype=torch.int32, device=device)
+        return attention(x, x[:, :, :1], v_dim=32, page_table=table, kv_lens=lens, key_mass=2, status=status)
+
     return {
+        "latent-pages": latent_pages,
         "sdpa": lambda x: attnsmith.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], None, 0, True, enable_gqa=True),
         "sdpa-mask": lambda x: attnsmith.scaled_dot_product_attention(x[0], x[1], x[1], x[0, 0, :, 0] > 0),
         "flash": lambda x: attnsmith.flash_attn_func(*[x.transpose(1, 2)] * 3, window_size=(x.size(2) - 3, 0)),
@@ -32,12 +38,6 @@ def calls(device):
 
 
 EACH_CALL = pytest.mark.parametrize("name", list(calls("cpu")))
-
-
-@pytest.fixture(autouse=True)
-def _forget_compiled_code():
-    yield
-    torch.compiler.reset()
 
 
 class Recorder(TorchDispatchMode):
@@ -55,6 +55,14 @@ def test_opcheck(draw, device, name):
     with Recorder() as recorder:
         through_op = call(x)
     torch.testing.assert_close(through_op, call(x), atol=0, rtol=0)
+    assert set(torch.library.opcheck(torch.ops.attnsmith.attention.default, recorder.args).values()) == {"SUCCESS"}
+
+
+@pytest.mark.cpu_only
+def test_opcheck_with_gradients(draw):
+    q, k, v, mask, sinks = (t.requires_grad_() for t in (*draw(3, 1, 2, 9, 8), draw(9, 9), draw(2)))
+    with Recorder() as recorder:
+        attention(q, k, v, mask=mask, sinks=sinks, dropout=0.25)
     assert set(torch.library.opcheck(torch.ops.attnsmith.attention.default, recorder.args).values()) == {"SUCCESS"}
 
 
@@ -104,21 +112,6 @@ def test_a_meta_tensor_among_real_ones_is_refused(draw):
     for options in ({"sinks": meta}, {"score": "score + bias[head]", "params": {"bias": meta}}):
         with pytest.raises(ValueError, match="a tensor is on meta"):
             attention(q, q, q, **options)
-
-
-@pytest.mark.parametrize("learnt", ["q", "v", "mask", "sinks", "bias"])
-@pytest.mark.parametrize("compiled", [False, True])
-def test_the_forward_pass_works_and_gradients_are_refused(draw, learnt, compiled):
-    def call(q, v, mask, sinks, bias):
-        return attention(q, q, v, mask=mask, sinks=sinks, score="score + bias[head]", params={"bias": bias})
-
-    tensors = {"q": draw(1, 2, 5, 8), "v": draw(1, 2, 5, 8), "mask": draw(5, 5), "sinks": draw(2), "bias": draw(2)}
-    want = call(**tensors)
-    tensors[learnt].requires_grad_()
-    out = (torch.compile(call, fullgraph=True, backend="aot_eager") if compiled else call)(**tensors)
-    assert torch.equal(out, want)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        out.sum().backward()
 
 
 def test_forward_mode_gradients_are_refused(draw):

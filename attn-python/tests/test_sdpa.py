@@ -125,7 +125,6 @@ def test_autocast(draw, device):
         (lambda q: {"key": [1.0]}, TypeError, "`key` must be a torch.Tensor, not list"),
         (lambda q: {"attn_mask": "q_pos > 0"}, TypeError, "`attn_mask` must be a torch.Tensor"),
         (lambda q: {"attn_mask": q.new_zeros(5, 4)}, ValueError, "`mask` has length 4"),
-        (lambda q: {"dropout_p": 0.1}, NotImplementedError, "no dropout"),
         (lambda q: {"dropout_p": -1}, ValueError, "0 to 1"),
         (lambda q: {"scale": float("nan")}, ValueError, "finite"),
     ],

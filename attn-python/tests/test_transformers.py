@@ -107,12 +107,13 @@ def test_a_compiled_model_generates(device, cache):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma2", "gpt-oss"])
-def test_training_is_passed_on_with_nothing_left_out(device, name):
+def test_gradients(device, name):
     both, inputs = pair(DECODERS[name](), device), batch(device, "right")
     for model in both:
         model(**inputs).logits[models.real_tokens(inputs)].square().mean().backward()
-    assert_close(*(model.get_input_embeddings().weight.grad for model in both))
-    assert attnsmith.stats(reset=True) == {"served": 0, "passed_on": {"gradients": 2}}
+    for got, want in zip(*(model.parameters() for model in both), strict=True):
+        assert_close(got.grad, want.grad)
+    assert attnsmith.stats(reset=True) == {"served": 2, "passed_on": {}}
     assert attnsmith.stats() == {"served": 0, "passed_on": {}}
 
 
@@ -120,9 +121,13 @@ def test_training_is_passed_on_with_nothing_left_out(device, name):
 def test_other_calls_are_passed_on_by_reason(device):
     ours, eager = pair(tf.Qwen3Config(**models.DECODER, attention_dropout=0.5), device)
     ids = batch(device)["input_ids"]
-    assert not torch.allclose(ours.train()(ids).logits, eager(ids).logits, atol=0.1)
+    for output_attentions in (False, True):
+        dropped = ours.train()(ids, output_attentions=output_attentions).logits
+        assert not torch.allclose(dropped, eager(ids).logits, atol=0.1)
+    with torch.enable_grad():
+        assert ours.eval()(ids, output_attentions=True).attentions[0].requires_grad
     assert_close(ours.eval().double()(ids).logits, eager.double()(ids).logits)
-    assert attnsmith.stats() == {"served": 0, "passed_on": {"dropout": 2, "dtype": 2}}
+    assert attnsmith.stats() == {"served": 2, "passed_on": {"dropout": 2, "gradients": 2, "dtype": 2}}
 
 
 @torch.no_grad()

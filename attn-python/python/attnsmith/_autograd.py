@@ -28,20 +28,22 @@ def gradients(ctx: Any, grads: Sequence[Tensor | None], has_lists: bool) -> tupl
     args = (*tensors[:LIST], tensors[LIST:], *ctx.options)
     needed = dict(zip(NAMES, ctx.needs_input_grad, strict=False))
     grad_out = torch.zeros_like(out) if grads[0] is None else grads[0]
+    # A refusal depends on an incoming gradient, or a compiler would move it into the forward pass.
+    incoming = next((grad for grad in reversed(grads) if grad is not None), grad_out)
     found: dict[str, Any] = {}
     if any(needed[name] for name in DIFFERENTIABLE):
         present = [name for name in DIFFERENTIABLE if args[AT[name]] is not None and (name != "mask" or needed[name])]
         results = run_backward((*args, out, lse, grad_out, grads[1], needed["mask"]))
         found = {name: grad.to(args[AT[name]].dtype) for name, grad in zip(present, results, strict=True)}
     if any(grad is not None for grad in grads[2:]):
-        found = {name: _missing(grad, grad, "the weights or the keys' mass") for name, grad in found.items()}
+        found = {name: _missing(incoming, grad, "the weights or the keys' mass") for name, grad in found.items()}
     for name in NAMES[:LIST]:
         if needed[name] and name not in found:
-            found[name] = _missing(grad_out, args[AT[name]], f"`{name}`")
+            found[name] = _missing(incoming, args[AT[name]], f"`{name}`")
     if has_lists:
         found |= {name: [] for name in ("param_names", "param_scalars") if not args[AT[name]]}
         found["param_tensors"] = [
-            _missing(grad_out, tensor, f"the parameter `{name}`") if is_needed else None
+            _missing(incoming, tensor, f"the parameter `{name}`") if is_needed else None
             for tensor, name, is_needed in zip(
                 args[LIST], args[AT["param_names"]], needed["param_tensors"], strict=False
             )
