@@ -67,6 +67,14 @@ pub struct Selection<K> {
     pub workspace_bytes: usize,
 }
 
+impl<K> Selection<K> {
+    /// The same choice, with its kernels in another form.
+    pub fn map<L>(self, wrap: impl FnOnce(K) -> L) -> Selection<L> {
+        let Self { kernels, name, fallback, workspace_bytes } = self;
+        Selection { kernels: wrap(kernels), name, fallback, workspace_bytes }
+    }
+}
+
 /// The buffer behind a view, where a device orders work by buffer.
 #[derive(Clone, Copy)]
 pub enum Owner<'a> {

@@ -16,6 +16,11 @@ pub struct Storage {
 }
 
 impl Storage {
+    /// Whether a kernel has to find or convert each row by itself.
+    pub fn is_gathered(self) -> bool {
+        self != Self::default()
+    }
+
     /// The parts that a spec turns on with `name = true`.
     pub fn switches(self) -> [(&'static str, bool); 3] {
         [("paged", self.paged), ("sparse", self.sparse), ("latent", self.latent)]

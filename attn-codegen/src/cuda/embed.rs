@@ -112,8 +112,7 @@ fn parse_archs(list: &str) -> Result<Vec<String>, String> {
 
 /// The first kernel of each family that fits a card of this architecture.
 fn used_on<'a>(row: &'a [Kernel], arch: &'a str) -> impl Iterator<Item = usize> + 'a {
-    let families = [Family::Hopper, Family::Ampere, Family::Simple].into_iter();
-    families.filter(move |&family| family != Family::Hopper || arch == "90a").filter_map(move |family| {
+    Family::ALL.into_iter().filter(move |family| !family.needs_wgmma() || arch == "90a").filter_map(move |family| {
         row.iter()
             .position(|kernel| kernel.launch.family == family && kernel.launch.shared_bytes <= shared_bytes_of(arch))
     })

@@ -31,17 +31,30 @@ impl Kernel {
     /// The kernel for `key` with this tiling.
     pub fn new(key: &Key, tiling: &Tiling) -> Self {
         let launch = tiling.launch();
-        let (family, archs): (_, &[_]) = match launch.family {
-            Family::Hopper => ("sm90", &["90a"]),
-            Family::Ampere if launch.shared_bytes > SHARED_SM86 => ("sm80", &["80"]),
-            Family::Ampere => ("sm80", &["80", "86", "89", "120"]),
-            Family::Simple => ("simple", &["80"]),
+        Self::assemble(key, launch, |name| source::pieces(name, key, &key.variant.program(), tiling))
+    }
+
+    /// A kernel of any pass, from the function that prints its fragments given its name.
+    fn assemble(key: &Key, launch: Launch, print: impl FnOnce(&str) -> Vec<(&'static str, String)>) -> Self {
+        let family = match launch.family {
+            Family::Hopper => "sm90",
+            Family::Ampere => "sm80",
+            Family::Latent => "packed_sm90",
+            Family::Decode => "packed_sm80",
+            Family::Simple => "simple",
+        };
+        let archs: &[_] = match launch.family {
+            family if family.needs_wgmma() => &["90a"],
+            Family::Simple => &["80"],
+            _ if launch.shared_bytes > SHARED_SM86 => &["80"],
+            _ => &["80", "86", "89", "120"],
         };
         let tile = (launch.family != Family::Simple).then(|| format!("_{}x{}", launch.rows, launch.keys));
-        let name = format!("fwd_{family}_{}{}", key.words().join("_"), tile.unwrap_or_default());
-        let pieces = source::pieces(&name, key, &key.variant.program(), tiling);
+        let (pass, words) = (if key.backward { "bwd" } else { "fwd" }, Key { backward: false, ..key.clone() }.words());
+        let name = format!("{pass}_{family}_{}{}", words.join("_"), tile.unwrap_or_default());
+        let pieces = print(&name);
         let source = pieces.iter().map(|(_, text)| text.as_str()).collect();
-        Self { name, source, launch, archs, tuned: launch.family == Family::Hopper, pieces }
+        Self { name, source, launch, archs, tuned: launch.family.needs_wgmma(), pieces }
     }
 
     /// The parts of the source in order, each with the name of its template.
@@ -58,7 +71,7 @@ pub fn tilings(key: &Key) -> Vec<Tiling> {
 /// The key whose kernels serve `key`. A spec and the JIT both go through it, so they share entries of the disk cache.
 pub fn rounded(key: &Key) -> Key {
     let [qk_dim, v_dim] = [key.qk_dim, key.v_dim].map(|dim| dim.next_multiple_of(16));
-    Key { qk_dim, v_dim, ..key.clone() }
+    Key { qk_dim, v_dim: if key.storage.latent { key.v_dim } else { v_dim }, ..key.clone() }
 }
 
 /// Every kernel that some GPU might run for `key`, fastest first.

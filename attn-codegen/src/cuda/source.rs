@@ -3,7 +3,7 @@
 use attn_spec::cuda::{self, Family, entry};
 use attn_spec::ir::TileRule;
 use attn_spec::limits::MAX_RANK;
-use attn_spec::{Arg, Key, Program};
+use attn_spec::{Arg, Key, Program, dropout, status};
 use serde::Serialize;
 
 use super::expr::{self, Function, Staged};
@@ -11,9 +11,9 @@ use super::tiling::{Hopper, Pipeline, Tiling};
 use crate::render::render;
 
 pub(super) const COMMON: &[&str] =
-    &["config", "types", "ptx/scalar", "operations", "expressions", "sequence", "ragged", "work", "normalise"];
+    &["config", "types", "ptx/scalar", "operations", "expressions", "sequence", "cache", "ragged", "work", "normalise"];
 pub(super) const TILED: &[&str] = &["ptx/fragment", "blocks", "score", "softmax", "epilogue"];
-const HOPPER: &[&str] = &["ptx/sm90", "ptx/wgmma", "hopper/shared", "hopper/producer"];
+const HOPPER: &[&str] = &["ptx/sm90", "ptx/wgmma", "hopper/shared", "hopper/schedule", "hopper/producer"];
 const CONSUMER: &[&str] = &["hopper/consumer", "hopper/main"];
 const AMPERE: &[&str] = &["ptx/sm80", "ampere"];
 
@@ -25,7 +25,7 @@ pub fn pieces(name: &str, key: &Key, program: &Program, tiling: &Tiling) -> Vec<
     let fragments = match tiling.launch().family {
         Family::Hopper => [COMMON, TILED, map, HOPPER, recompute, CONSUMER].concat(),
         Family::Ampere => [COMMON, TILED, map, AMPERE].concat(),
-        Family::Simple => [COMMON, &["simple"]].concat(),
+        _ => [COMMON, &["simple"]].concat(),
     };
     fragments.into_iter().map(|fragment| (fragment, render(&format!("cuda/{fragment}.j2"), &context) + "\n")).collect()
 }
@@ -35,6 +35,10 @@ pub(super) struct Context {
     name: String,
     key: String,
     dtype: String,
+    kv_dtype: String,
+    paged: bool,
+    sparse: bool,
+    dropout: Option<Dropout>,
     constants: Vec<(&'static str, u32)>,
     structs: Vec<Struct>,
     arg_rank: usize,
@@ -78,6 +82,22 @@ impl Default for Entries {
     }
 }
 
+/// The generator's constants, as C literals.
+#[derive(Serialize)]
+struct Dropout {
+    golden: String,
+    wide_factors: [String; 2],
+    factors: [String; 2],
+}
+
+impl Dropout {
+    fn new() -> Self {
+        let wide = |value: u64| format!("{value:#x}ull");
+        let factors = dropout::FACTORS.map(|value| format!("{value:#x}u"));
+        Self { golden: wide(dropout::GOLDEN), wide_factors: dropout::WIDE_FACTORS.map(wide), factors }
+    }
+}
+
 /// One shape of `wgmma`.
 #[derive(Serialize)]
 struct Product {
@@ -101,6 +121,10 @@ impl Context {
             name: name.to_owned(),
             key: key.to_string(),
             dtype: key.dtype.to_string(),
+            kv_dtype: key.kv_dtype().to_string(),
+            paged: key.storage.paged,
+            sparse: key.storage.sparse,
+            dropout: program.dropout.then(Dropout::new),
             constants: vec![
                 ("QK_DIM", tiling.qk_dim),
                 ("V_DIM", tiling.v_dim),
@@ -124,6 +148,7 @@ impl Context {
             has_sinks: program.sinks,
             ..Self::default()
         };
+        context.constants.extend(status::ALL.map(|(bit, name, _)| (name, bit as u32)));
         context.add_expressions(program);
         match tiling.pipeline {
             Pipeline::Hopper(hopper) => context.add_hopper(tiling, hopper),

@@ -25,6 +25,7 @@ pub struct Card {
     pub capability: (u32, u32),
     /// The newest major version of CUDA that the driver supports.
     pub driver: u32,
+    driver_minor: u32,
     pub multiprocessors: u32,
     /// The most that a thread block can have.
     pub shared_bytes: u32,
@@ -39,10 +40,12 @@ impl Card {
         if major < 8 {
             fail!(Unsupported, "{name} has compute capability {major}.{minor}, but attnsmith needs 8.0 or later");
         }
+        let (driver, driver_minor) = driver_version()?;
         Ok(Self {
             name,
             capability: (major as u32, minor as u32),
-            driver: driver_version()?,
+            driver,
+            driver_minor,
             multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             modules: Modules::default(),
@@ -54,6 +57,11 @@ impl Card {
     pub fn arch(&self) -> String {
         let (major, minor) = self.capability;
         format!("{major}{minor}{}", if self.has_wgmma() { "a" } else { "" })
+    }
+
+    /// Whether a kernel can overlap the one before it. Graphs can capture that from CUDA 12.3 on.
+    pub fn starts_early(&self) -> bool {
+        self.capability.0 >= 9 && (self.driver, self.driver_minor) >= (12, 3)
     }
 
     pub fn has_wgmma(&self) -> bool {
@@ -77,7 +85,8 @@ pub fn open(ordinal: usize) -> Result<Arc<CudaContext>> {
     CudaContext::new(ordinal).during("opening the GPU")
 }
 
-fn driver_version() -> Result<u32> {
+/// Major and minor.
+fn driver_version() -> Result<(u32, u32)> {
     let mut version: c_int = 0;
     // SAFETY: it writes one integer.
     unsafe { sys::cuDriverGetVersion(&mut version) }.result().during("reading the driver's version")?;
@@ -85,5 +94,5 @@ fn driver_version() -> Result<u32> {
     if major < OLDEST_DRIVER {
         fail!(Unavailable, "the driver supports CUDA {major}, but attnsmith needs {OLDEST_DRIVER}; {INSTALL}");
     }
-    Ok(major)
+    Ok((major, version as u32 % 1000 / 10))
 }

@@ -11,6 +11,7 @@ use attn_spec::cuda::{Family, Launch, runs_on};
 
 use super::card::Card;
 use super::module::Module;
+use super::scratch::MapReads;
 use crate::error::fail;
 use crate::{Error, ErrorKind, Result};
 
@@ -18,6 +19,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct Code {
     pub name: String,
     pub launch: Launch,
+    pub map: Option<MapReads>,
     pub source: String,
     pub cubins: &'static [(&'static str, &'static [u8])],
 }
@@ -50,7 +52,7 @@ impl Card {
         }
         let code = code()?;
         let cubin = self.cubin(&code)?;
-        Ok(slot.insert(Arc::new(Module::load(&self.context, key, code, &cubin)?)).clone())
+        Ok(slot.insert(Arc::new(Module::load(&self.context, code, &cubin)?)).clone())
     }
 
     /// The embedded machine code that suits this card best.

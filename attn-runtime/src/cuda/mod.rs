@@ -1,13 +1,17 @@
 //! The CUDA back end.
 
 mod card;
-mod launch;
+mod forward;
 mod loader;
 mod memory;
 mod module;
+mod origin;
+mod packed;
+mod params;
 mod scratch;
 mod select;
 mod tensor_map;
+mod tiled;
 
 use std::fmt;
 use std::sync::Arc;
@@ -17,7 +21,6 @@ pub use memory::{Buffer, Lent};
 
 use self::card::Card;
 use self::memory::Storage;
-use self::select::Kernels;
 use crate::call::Call;
 use crate::device::{Backend, Owner, OwnerMut, Selection, Uses};
 use crate::plan::Problem;
@@ -103,6 +106,11 @@ impl Device for Cuda {
     }
 }
 
+/// What a plan launches.
+pub enum Kernels {
+    Forward(forward::Kernels),
+}
+
 impl Backend for Cuda {
     type Storage = Storage;
     type Kernels = Kernels;
@@ -143,12 +151,18 @@ impl Backend for Cuda {
     }
 
     fn select(&self, table: &Table, problem: &Problem) -> Result<Selection<Kernels>> {
-        select::select(self, table, problem)
+        let unbuilt = ["paged", "sparse", "latent", "kv_", "int8", "backward", "dropout", "key_mass", "invariant"];
+        problem.require("CUDA", |word| !unbuilt.iter().any(|start| word.starts_with(start)))?;
+        Ok(forward::select(self, table, problem)?.map(Kernels::Forward))
     }
 
     unsafe fn launch(&self, kernels: &Kernels, problem: &Problem, call: &Call, uses: Uses<'_>) -> Result<()> {
         // SAFETY: these are this function's own conditions, and `enqueue` makes the context current.
-        self.enqueue(uses, || unsafe { launch::launch(self, kernels, problem, call) })
+        self.enqueue(uses, || unsafe {
+            match kernels {
+                Kernels::Forward(kernels) => kernels.launch(self, problem, call),
+            }
+        })
     }
 }
 

@@ -2,32 +2,34 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use attn_spec::Key;
-use attn_spec::cuda::{Family, Launch, entry};
-use attn_spec::ir::TileRule;
+use attn_spec::cuda::Launch;
 use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
 
-use super::During;
 use super::loader::Code;
 use super::scratch::MapReads;
+use super::{Cuda, During};
 use crate::Result;
+use crate::error::ensure;
 
 pub struct Module {
     pub name: String,
     pub launch: Launch,
-    pub main: Function,
-    pub prepare: Function,
-    pub map: Option<(Function, MapReads)>,
-    /// Only the simple family has it.
-    pub probs: Option<Function>,
-    image: Image,
+    /// What its block map depends on, if it has one.
+    pub map: Option<MapReads>,
+    functions: Mutex<Vec<(&'static CStr, Function)>>,
+    image: Arc<Image>,
 }
 
-/// An entry point. It can only be borrowed from its module, so it is loaded.
-pub struct Function(sys::CUfunction);
+/// An entry point. It keeps its module loaded.
+#[derive(Clone)]
+pub struct Function {
+    handle: sys::CUfunction,
+    shared_bytes: u32,
+    image: Arc<Image>,
+}
 
 /// Unloads when it is dropped.
 struct Image {
@@ -36,44 +38,45 @@ struct Image {
 }
 
 // SAFETY: the driver's handles are not tied to a thread, and its calls are thread-safe.
-unsafe impl Send for Module {}
+unsafe impl Send for Image {}
 // SAFETY: as above.
-unsafe impl Sync for Module {}
+unsafe impl Sync for Image {}
+// SAFETY: as above.
+unsafe impl Send for Function {}
+// SAFETY: as above.
+unsafe impl Sync for Function {}
 
 impl Module {
-    pub fn load(context: &Arc<CudaContext>, key: &Key, Code { name, launch, .. }: Code, cubin: &[u8]) -> Result<Self> {
+    pub fn load(context: &Arc<CudaContext>, Code { name, launch, map, .. }: Code, cubin: &[u8]) -> Result<Self> {
         let what = &format!("loading {name}");
         // Embedded bytes have no alignment, and the driver reads them as an ELF file.
         let words: Vec<u64> = bytemuck::pod_collect_to_vec(cubin);
         context.bind_to_thread().during(what)?;
         // SAFETY: the words are NVRTC's whole output, and the driver copies what it keeps.
         let handle = unsafe { result::module::load_data(words.as_ptr().cast()) }.during(what)?;
-        let image = Image { context: context.clone(), handle };
-        // With lazy loading this is also what puts a function on the GPU, so that a run never has to.
-        let function = |symbol: &CStr| {
-            let mut function = null_mut();
-            // SAFETY: the module is loaded, and the call writes one handle.
-            unsafe { sys::cuModuleGetFunction(&mut function, handle, symbol.as_ptr()) }.result().during(what)?;
-            Ok(Function(function))
-        };
-        let (main, limit) = (function(entry::MAIN)?, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
-        // SAFETY: the function belongs to a module that is loaded.
-        unsafe { sys::cuFuncSetAttribute(main.0, limit, launch.shared_bytes.cast_signed()) }.result().during(what)?;
-        let simple = launch.family == Family::Simple;
-        let mapped = key.variant.program().mask.filter(|_| !simple).and_then(|mask| TileRule::new(&mask).mapped);
-        Ok(Self {
-            prepare: function(entry::PREPARE)?,
-            map: mapped.map(|mapped| Ok((function(entry::MAP)?, MapReads::of(&mapped)))).transpose()?,
-            probs: simple.then(|| function(entry::PROBS)).transpose()?,
-            name,
-            launch,
-            main,
-            image,
-        })
+        let image = Arc::new(Image { context: context.clone(), handle });
+        Ok(Self { name, launch, map, functions: Mutex::default(), image })
     }
 
-    pub fn is_in(&self, context: &CudaContext) -> bool {
-        self.image.context.cu_ctx() == context.cu_ctx()
+    /// The entry point `symbol`, which always takes `shared_bytes` of dynamic shared memory.
+    ///
+    /// With lazy loading this is also what puts it on the GPU, so a plan calls it and a run never has to.
+    pub fn function(&self, symbol: &'static CStr, shared_bytes: u32) -> Result<Function> {
+        let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, function)) = functions.iter().find(|(known, _)| *known == symbol) {
+            return Ok(function.clone());
+        }
+        let (what, mut handle) = (&format!("loading {}", self.name), null_mut());
+        self.image.context.bind_to_thread().during(what)?;
+        // SAFETY: the module is loaded, the first call writes one handle, and the second is given that.
+        unsafe {
+            sys::cuModuleGetFunction(&mut handle, self.image.handle, symbol.as_ptr()).result().during(what)?;
+            let limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            sys::cuFuncSetAttribute(handle, limit, shared_bytes.cast_signed()).result().during(what)?;
+        }
+        let function = Function { handle, shared_bytes, image: self.image.clone() };
+        functions.push((symbol, function.clone()));
+        Ok(function)
     }
 }
 
@@ -88,17 +91,67 @@ impl Drop for Image {
 }
 
 impl Function {
+    /// Refuses a stream of another context.
+    pub fn require_context(&self, stream: &CudaStream) -> Result<()> {
+        let is_same = self.image.context.cu_ctx() == stream.context().cu_ctx();
+        ensure!(is_same, "the plan was made for another GPU or context; plan again");
+        Ok(())
+    }
+
     /// # Safety
     /// The context must be current, and `arguments` point to what the kernel takes, with valid addresses in them.
     pub unsafe fn launch(
         &self,
         stream: &CudaStream,
-        [blocks, threads, shared_bytes]: [u32; 3],
+        [blocks, threads]: [u32; 2],
         arguments: &mut [*mut c_void],
     ) -> Result<()> {
-        let (grid, block) = ((blocks, 1, 1), (threads, 1, 1));
+        let (grid, block, stream) = ((blocks, 1, 1), (threads, 1, 1), stream.cu_stream());
         // SAFETY: these are this function's own conditions.
-        let status = unsafe { result::launch_kernel(self.0, grid, block, shared_bytes, stream.cu_stream(), arguments) };
-        status.during("launching a kernel")
+        unsafe { result::launch_kernel(self.handle, grid, block, self.shared_bytes, stream, arguments) }
+            .during(LAUNCHING)
     }
+
+    /// As `launch`, but from compute capability 9.0 on the kernel may start before the one before it has finished.
+    ///
+    /// # Safety
+    /// As for `launch`. The kernel must call `await_earlier_kernel` before it touches what that one writes, and in any
+    /// case before it ends.
+    pub unsafe fn launch_early(
+        &self,
+        cuda: &Cuda,
+        [blocks, threads]: [u32; 2],
+        arguments: &mut [*mut c_void],
+    ) -> Result<()> {
+        if !cuda.card.starts_early() {
+            // SAFETY: these are this function's own conditions.
+            return unsafe { self.launch(&cuda.stream, [blocks, threads], arguments) };
+        }
+        let mut value = sys::CUlaunchAttributeValue { pad: [0; 64] };
+        value.programmaticStreamSerializationAllowed = 1;
+        let id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        let config = sys::CUlaunchConfig {
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            hStream: cuda.stream.cu_stream(),
+            attrs: &mut sys::CUlaunchAttribute { id, pad: [0; 4], value },
+            numAttrs: 1,
+        };
+        // SAFETY: these are this function's own conditions, and the attribute lives as long as `config`.
+        unsafe { sys::cuLaunchKernelEx(&config, self.handle, arguments.as_mut_ptr(), null_mut()) }
+            .result()
+            .during(LAUNCHING)
+    }
+}
+
+const LAUNCHING: &str = "launching a kernel";
+
+/// An argument, as a launch takes it.
+pub fn pointer<T>(argument: &T) -> *mut c_void {
+    std::ptr::from_ref(argument).cast_mut().cast()
 }

@@ -1,12 +1,13 @@
 //! How much work a problem is, and what its workspace holds: a counter, a ragged batch's order, and the block map.
 
 use attn_spec::Arg;
-use attn_spec::cuda::{Family, Launch, Strided};
+use attn_spec::cuda::{Family, Launch, Params, Strided};
 use attn_spec::ir::{Expr, Node, Var};
 
 use crate::Result;
 use crate::call::Call;
 use crate::error::fail;
+use crate::plan::Problem;
 use crate::shape::Shape;
 
 /// Where the order starts. The counter comes before it.
@@ -42,6 +43,8 @@ pub struct Scratch {
     pub extent: Extent,
     /// Whether a run whose work is uneven shares it out by a counter.
     pub has_counter: bool,
+    /// Whether one thread block stays on each multiprocessor.
+    pub persistent: bool,
     map_offset: usize,
     /// Of a row of the map.
     blocks: usize,
@@ -55,9 +58,32 @@ impl Scratch {
         // A plan serves tensors of any broadcast, so it has room for the largest map.
         let map_bytes = map.map_or(0, |map| blocks * map.sizes(shape, extent, None).iter().product::<usize>());
         // Two rounds pair long work with short by themselves, and clearing a counter would cost more than it gains.
-        let has_counter = launch.family == Family::Hopper && extent.works > 2 * multiprocessors;
+        let persistent = launch.family == Family::Hopper;
+        let has_counter = persistent && extent.works > 2 * multiprocessors;
         let needed = shape.is_ragged() || map.is_some() || has_counter;
-        Ok(Self { extent, has_counter, map_offset, blocks, bytes: if needed { map_offset + map_bytes } else { 0 } })
+        Ok(Self {
+            extent,
+            has_counter,
+            persistent,
+            map_offset,
+            blocks,
+            bytes: if needed { map_offset + map_bytes } else { 0 },
+        })
+    }
+
+    /// `params`, with how the work is cut and dealt out. It leaves the block map to [`map`](Self::map).
+    pub fn schedule(&self, params: Params, problem: &Problem, call: &Call, multiprocessors: u32) -> Params {
+        let (masked, ragged) = (problem.program.mask.is_some(), problem.shape.is_ragged());
+        let uneven = masked || ragged || call.arrays.kv_lens.is_some();
+        Params {
+            counter: if self.has_counter && uneven { call.workspace as u64 } else { 0 },
+            order: if ragged { (call.workspace + ORDER_OFFSET) as u64 } else { 0 },
+            tiles: self.extent.tiles,
+            // Twice the resident thread blocks: on average a tile is half as long as the longest.
+            tail: if masked { if self.persistent { 2 } else { 4 } } else { 0 } * multiprocessors,
+            works: self.extent.works,
+            ..params
+        }
     }
 
     /// The block map of this call, and its number of entries.

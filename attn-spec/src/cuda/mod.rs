@@ -2,7 +2,10 @@
 
 mod params;
 
-pub use params::{CStruct, Params, STRUCTS, Strided};
+pub use params::{CStruct, Deal, Divisor, Params, STRUCTS, Strided};
+
+use crate::ir::{Expr, TileRule};
+use crate::{Key, Program};
 
 /// The symbols of a module. Every module has `MAIN`.
 pub mod entry {
@@ -16,12 +19,20 @@ pub mod entry {
     pub const MAP: &CStr = c"map_blocks";
     /// Writes the weights. Only the simple family has it.
     pub const PROBS: &CStr = c"write_probs";
+    /// Sums each key's weights. Only the simple family has it.
+    pub const MASS: &CStr = c"sum_mass";
+    /// Joins the pieces of split rows. The packed families have it.
+    pub const COMBINE: &CStr = c"combine_pieces";
 }
 
 /// Threads of a block of [`entry::PREPARE`].
 pub const PREPARE_THREADS: u32 = 256;
 /// Threads of a block of [`entry::MAP`].
 pub const MAP_THREADS: u32 = 256;
+/// Threads of a block of [`entry::COMBINE`].
+pub const COMBINE_THREADS: u32 = 256;
+/// Up to this many queries, a sequence's keys are read less often with its heads packed than with a tile for each.
+pub const SHORT_QUERIES: usize = 16;
 /// Channels in a 128-byte panel of shared memory, which is also the width of a TMA box.
 pub const PANEL: u32 = 64;
 
@@ -32,8 +43,39 @@ pub enum Family {
     Hopper,
     /// `cp.async` and `mma.sync`, for 8.0 and later.
     Ampere,
+    /// Packed heads and split keys on `wgmma`, for a latent cache.
+    Latent,
+    /// Packed heads and split keys on `mma.sync`, for few queries and for sparse lists.
+    Decode,
     /// One warp a query in f32, for any type, head dim and alignment.
     Simple,
+}
+
+impl Family {
+    /// Every one.
+    pub const ALL: [Self; 5] = [Self::Hopper, Self::Ampere, Self::Latent, Self::Decode, Self::Simple];
+
+    /// Whether it runs on compute capability 9.0 alone.
+    pub fn needs_wgmma(self) -> bool {
+        matches!(self, Self::Hopper | Self::Latent)
+    }
+
+    /// Whether its tiles hold the heads of a group together.
+    pub fn is_packed(self) -> bool {
+        matches!(self, Self::Latent | Self::Decode)
+    }
+
+    /// The part of the mask for which it builds a block map, if it builds one.
+    pub fn mapped_part(self, program: &Program) -> Option<Expr> {
+        TileRule::new(program.mask.as_ref().filter(|_| matches!(self, Self::Hopper | Self::Ampere))?).mapped
+    }
+}
+
+/// Whether [`Family::Latent`] has a kernel for a key: two warpgroups halve its values by whole panels, and the rest of
+/// its keys is one panel at most.
+pub fn fits_latent_kernel(key: &Key) -> bool {
+    let halves = key.v_dim.is_multiple_of(2 * PANEL as usize) && key.v_dim <= 512;
+    key.storage.latent && halves && key.qk_dim <= key.v_dim + PANEL as usize
 }
 
 /// What the host must know to launch a kernel.

@@ -39,24 +39,55 @@ shared_structs! {
         row: i64,
     }
 
+    /// A number from 1 to 2^30 to divide by: `n / value` is the high word of `2 * n * factor`, shifted right.
+    Divisor {
+        value: u32,
+        factor: u32,
+        shift: u32,
+    }
+
     /// One run. An address is 0 if the call has no such tensor.
     Params {
         q: Strided,
         k: Strided,
+        k_tail: Strided,
         v: Strided,
         out: Strided,
         lse: Strided,
         probs: Strided,
+        mass: Strided,
+        page_table: Strided,
+        indices: Strided,
+        k_scale: Strided,
+        v_scale: Strided,
         q_offsets: u64,
         kv_offsets: u64,
         kv_lens: u64,
         sinks: u64,
+        rng: u64,
+        status: u64,
         /// Counts the pieces of work that were taken. Without it they are dealt out in advance.
         counter: u64,
         /// For a ragged batch, `[batch + 1]` pairs: the tiles before a sequence, and its index. Longest first.
         order: u64,
         /// One byte a block of keys. Its `row` stride is that of a tile of queries.
         map: Strided,
+        page_size: Divisor,
+        index_block: Divisor,
+        /// Of the cache.
+        pages: u32,
+        /// Keys that a query's indices name, with those that are padding.
+        listed: i32,
+        /// Beyond every position if there is no window.
+        window_left: i32,
+        /// How many of a sequence's last queries give mass.
+        mass_queries: i32,
+        /// A ragged batch's sequences with at most this many queries get no tiles: a packed kernel has them.
+        packed_queries: i32,
+        threshold: u32,
+        boost: f32,
+        /// So that the struct has no padding.
+        unused: u32,
         /// Query heads for each key head.
         group: i32,
         q_heads: i32,
@@ -78,5 +109,61 @@ shared_structs! {
         tail: u32,
         /// Pieces of work, or a bound on those of a ragged batch.
         works: u32,
+    }
+
+    /// How a packed kernel deals out its work. An entry is `span` queries of a sequence, and costs its blocks of keys
+    /// and an overhead. The entries lie end to end, and each team takes an equal stretch, which cuts some into pieces.
+    Deal {
+        /// The pieces' unnormalised results, `v_dim` to a row.
+        totals: u64,
+        /// For each of those rows, its largest score and the sum of its weights.
+        sums: u64,
+        group: Divisor,
+        span: Divisor,
+        /// Sequences with more queries are the tiled kernel's.
+        most_queries: i32,
+        /// Of an entry, for each key head.
+        tiles: u32,
+        /// Workers of a team: one for each key head, tile and slice.
+        members: u32,
+        teams: u32,
+        overhead: u32,
+        /// Not 0 in the invariant mode, where a sequence is cut by its own length: the room for its pieces' queries.
+        invariant_rows: u32,
+        /// What that room would be with the most keys. It decides the cuts, so that the cache's size doesn't.
+        invariant_most_rows: u32,
+        /// Of the shortest piece.
+        invariant_blocks: u32,
+        /// What is joined: sequences in the invariant mode, or else the entries, or teams' last entries if fewer.
+        owners: u32,
+        /// The most queries that one of those has.
+        owner_queries: u32,
+        /// That share a row.
+        combine_warps: u32,
+        /// Whether keys are read about once, so that L2 should let them go first.
+        streams: u32,
+        /// Whether the tiled kernel runs before, and so clears the rows outside all sequences.
+        follows: u32,
+        /// So that the struct has no padding.
+        unused: u32,
+    }
+}
+
+impl Divisor {
+    /// For dividends below 2^31.
+    pub fn new(value: usize) -> Self {
+        let shift = value.next_power_of_two().ilog2();
+        Self { value: value as u32, factor: (1u64 << (31 + shift)).div_ceil(value as u64) as u32, shift }
+    }
+}
+
+#[test]
+fn a_divisor_is_exact_at_every_edge() {
+    for value in (1..300).chain([65_535, 65_537, (1 << 29) - 1, 1 << 29, 1 << 30]) {
+        let Divisor { factor, shift, .. } = Divisor::new(value);
+        let last_multiple = i32::MAX as usize / value * value;
+        for n in [0, value - 1, value, last_multiple - 1, last_multiple, i32::MAX as usize] {
+            assert_eq!((2 * n as u64 * u64::from(factor)) >> 32 >> shift, (n / value) as u64, "{n} / {value}");
+        }
     }
 }

@@ -1,0 +1,133 @@
+//! The exact forward pass: which kernels share a call, and in what order they run.
+
+use std::ptr::null_mut;
+
+use attn_spec::cuda::{Family, Launch, Params, SHORT_QUERIES, Strided, entry, fits_latent_kernel};
+use attn_spec::limits::MAX_LEN;
+use cudarc::driver::sys::CUtensorMap;
+
+use super::module::{Function, pointer};
+use super::origin::Origin;
+use super::packed::Packed;
+use super::params::{params, with_readable_addresses};
+use super::scratch::Extent;
+use super::tiled::Tiled;
+use super::{Cuda, select, tensor_map};
+use crate::Result;
+use crate::call::Call;
+use crate::device::Selection;
+use crate::error::{ensure, fail};
+use crate::plan::Problem;
+use crate::table::Table;
+
+/// What a run launches. If there are both main kernels, a sequence's own number of queries chooses between them.
+pub struct Kernels {
+    family: Family,
+    tiled: Option<Tiled>,
+    packed: Option<Packed>,
+    probs: Option<(Function, Launch, Extent)>,
+    /// With its grid, and the offset in the workspace of an LSE for a call that gives none.
+    mass: Option<(Function, [u32; 2], usize)>,
+}
+
+pub fn select(cuda: &Cuda, table: &Table, problem: &Problem) -> Result<Selection<Kernels>> {
+    let (family, fallback) = select::family(cuda, problem, None)?;
+    let (shape, origin) = (&problem.shape, Origin::of(cuda, table, &problem.key)?);
+    let (is_tiled, packed_queries) = division(problem, family);
+    let tiled = is_tiled.then(|| Tiled::new(cuda, origin.load(cuda, family)?, problem)).transpose()?;
+    let mut bytes = tiled.as_ref().map_or(0, |tiled| tiled.scratch.bytes);
+    let is_latent = family == Family::Hopper && fits_latent_kernel(&problem.key);
+    let module = || origin.load(cuda, if is_latent { Family::Latent } else { Family::Decode });
+    let packed = packed_queries.map(|most| Packed::new(cuda, &*module()?, problem, most, bytes)).transpose()?;
+    bytes = packed.as_ref().map_or(bytes, |packed| packed.end(problem));
+
+    let (mut probs, mut mass) = (None, None);
+    if problem.return_probs {
+        let simple = origin.load(cuda, Family::Simple)?;
+        probs = Some((simple.function(entry::PROBS, 0)?, simple.launch, Extent::of(shape, simple.launch)?));
+    }
+    if problem.key_mass.is_some() {
+        let (simple, lse) = (origin.load(cuda, Family::Simple)?, bytes.next_multiple_of(64));
+        let threads = simple.launch.threads;
+        let Ok(blocks) = i32::try_from(shape.batch * shape.kv_heads * shape.kv_len.div_ceil(threads as usize)) else {
+            fail!(Unsupported, "`key_mass` has more than 2^31 blocks of {threads} keys; split the batch");
+        };
+        mass = Some((simple.function(entry::MASS, 0)?, [blocks as u32, threads], lse));
+        bytes = lse + shape.lse_dims().iter().product::<usize>() * size_of::<f32>();
+    }
+    let names = tiled.iter().map(|tiled| &*tiled.module.name).chain(packed.iter().map(|packed| &*packed.name));
+    let name = names.collect::<Vec<_>>().join(" and ");
+    Ok(Selection { name, fallback, workspace_bytes: bytes, kernels: Kernels { family, tiled, packed, probs, mass } })
+}
+
+/// Whether the tiled kernel runs, and up to how many queries a sequence goes to a packed kernel, if one runs.
+fn division(problem: &Problem, family: Family) -> (bool, Option<usize>) {
+    let (shape, storage) = (&problem.shape, problem.key.storage);
+    if family == Family::Simple || problem.dropout.is_none() || problem.dropout.is_some() {
+        (true, None)
+    } else if storage.latent || storage.sparse {
+        (false, Some(MAX_LEN))
+    } else if shape.q_len <= SHORT_QUERIES {
+        (false, Some(SHORT_QUERIES))
+    } else {
+        // A ragged batch without a cache is rarely decoding, and should not pay for two more launches.
+        let may_decode = storage.paged || problem.invariant || shape.q_len <= SHORT_QUERIES * shape.batch;
+        (true, (shape.is_ragged() && may_decode).then_some(SHORT_QUERIES))
+    }
+}
+
+impl Kernels {
+    /// # Safety
+    /// As for `Backend::launch`, and the context must be current.
+    pub unsafe fn launch(&self, cuda: &Cuda, problem: &Problem, call: &Call) -> Result<()> {
+        let shape = &problem.shape;
+        self.tiled.iter().try_for_each(|tiled| tiled.main.require_context(&cuda.stream))?;
+        ensure!(
+            call.is_aligned(shape) || self.family == Family::Simple,
+            "the plan is for rows of `q`, `k` and `v` that start on 16-byte boundaries, but these don't; plan again"
+        );
+        let call = &with_readable_addresses(problem, call);
+        let mut params = params(problem, call);
+        params.packed_queries = if self.packed.is_some() { SHORT_QUERIES as i32 } else { 0 };
+        if let Some((.., offset)) = self.mass.as_ref().filter(|_| call.lse.is_none()) {
+            let [head, batch] = [shape.q_len, if shape.is_ragged() { 0 } else { shape.q_heads * shape.q_len }];
+            params.lse =
+                Strided { address: (call.workspace + offset) as u64, batch: batch as i64, head: head as i64, row: 1 };
+        }
+        // SAFETY: these are this function's own conditions. A kernel takes as many of the arguments, and as many of
+        // the slots, as it declares.
+        unsafe {
+            if let Some(tiled) = self.tiled.as_ref().filter(|_| !shape.is_empty()) {
+                let maps = (self.family == Family::Hopper).then(|| tensor_maps(problem, &params, tiled.module.launch));
+                let (maps, params) = (maps.transpose()?, tiled.prepare(cuda, problem, call, params)?);
+                tiled.launch(
+                    cuda,
+                    &mut [pointer(&params), pointer(&call.args), maps.as_ref().map_or(null_mut(), pointer)],
+                )?;
+            }
+            if let Some(packed) = self.packed.as_ref().filter(|_| !shape.is_empty()) {
+                packed.launch(cuda, call, &params, self.tiled.is_some())?;
+            }
+            if let Some((probs, launch, Extent { tiles, works: works @ 1.. })) = &self.probs {
+                let params = Params { tiles: *tiles, works: *works, packed_queries: 0, ..params };
+                probs.launch(&cuda.stream, [*works, launch.threads], &mut [pointer(&params), pointer(&call.args)])?;
+            }
+            if let Some((mass, grid, _)) = self.mass.as_ref().filter(|(_, [blocks, _], _)| *blocks > 0) {
+                mass.launch(&cuda.stream, *grid, &mut [pointer(&params), pointer(&call.args)])?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A kernel that gathers K and V has no use for their maps.
+fn tensor_maps(problem: &Problem, params: &Params, launch: Launch) -> Result<[CUtensorMap; 3]> {
+    let shape = &problem.shape;
+    let batch = if shape.is_ragged() { 1 } else { shape.batch };
+    let q = tensor_map::encode(&params.q, [batch, shape.q_heads, shape.q_len, shape.qk_dim], launch.rows)?;
+    if problem.key.storage.is_gathered() {
+        return Ok([q; 3]);
+    }
+    let cached = |tensor, dim| tensor_map::encode(tensor, [batch, shape.kv_heads, shape.kv_len, dim], launch.keys);
+    Ok([q, cached(&params.k, shape.qk_dim)?, cached(&params.v, shape.v_dim)?])
+}

@@ -1,0 +1,82 @@
+//! A key's kernels, from the table or from the generator.
+
+use std::sync::Arc;
+
+use attn_spec::Key;
+use attn_spec::cuda::{Embedded, Family, Launch};
+
+use super::Cuda;
+use super::loader::{Code, Wish};
+use super::module::Module;
+use super::scratch::MapReads;
+use crate::Result;
+use crate::error::fail;
+use crate::table::Table;
+
+/// Where a key's kernels come from.
+pub enum Origin<'a> {
+    Table(&'a Key, &'static [Embedded]),
+    #[cfg(feature = "jit")]
+    Generator(Key),
+}
+
+impl<'a> Origin<'a> {
+    #[cfg(not(feature = "jit"))]
+    pub fn of(_: &Cuda, table: &'a Table, key: &Key) -> Result<Self> {
+        let row = table.find(key).filter(|(_, row)| !row.cuda.is_empty());
+        row.map(|(key, row)| Self::Table(key, row.cuda)).ok_or_else(|| table.miss(key))
+    }
+
+    /// A row with spare channels wastes work, so it is taken only if it saves a compilation.
+    #[cfg(feature = "jit")]
+    pub fn of(cuda: &Cuda, table: &'a Table, key: &Key) -> Result<Self> {
+        let prebuilt = |kernel: &Embedded| cuda.card.embedded(kernel.cubins).is_some();
+        let row = table.find(key).filter(|(_, row)| cuda.tiling.is_none() && row.cuda.iter().any(prebuilt));
+        let generated = || Self::Generator(attn_codegen::cuda::rounded(key));
+        Ok(row.map_or_else(generated, |(key, row)| Self::Table(key, row.cuda)))
+    }
+
+    pub fn load(&self, cuda: &Cuda, family: Family) -> Result<Arc<Module>> {
+        let wish = Wish {
+            family,
+            shared_bytes: cuda.shared_bytes,
+            #[cfg(feature = "jit")]
+            tiling: cuda.tiling,
+        };
+        let code = || {
+            let Some(code) = self.code(wish) else {
+                fail!(
+                    Unsupported,
+                    "no tiled kernel fits in {} bytes of shared memory; use `reference`",
+                    wish.shared_bytes
+                )
+            };
+            Ok(code)
+        };
+        match self {
+            Self::Table(key, _) => cuda.card.module(key, wish, code),
+            #[cfg(feature = "jit")]
+            Self::Generator(key) => cuda.card.module(key, wish, code),
+        }
+    }
+
+    /// The family's fastest kernel that fits the card.
+    fn code(&self, wish: Wish) -> Option<Code> {
+        let suits = |launch: Launch| launch.family == wish.family && launch.shared_bytes <= wish.shared_bytes;
+        let map = |key: &Key| wish.family.mapped_part(&key.variant.program()).as_ref().map(MapReads::of);
+        match self {
+            Self::Table(key, kernels) => {
+                let &Embedded { name, launch, source, cubins } = kernels.iter().find(|kernel| suits(kernel.launch))?;
+                Some(Code { name: name.to_owned(), launch, map: map(key), source: source.concat(), cubins })
+            }
+            #[cfg(feature = "jit")]
+            Self::Generator(key) => {
+                use attn_codegen::cuda::{Kernel, kernels};
+                let forced = wish.tiling.map(|tiling| Kernel::new(key, &tiling));
+                let Kernel { name, launch, source, .. } =
+                    forced.into_iter().chain(kernels(key)).find(|kernel| suits(kernel.launch))?;
+                Some(Code { name, launch, map: map(key), source, cubins: &[] })
+            }
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! A kernel that packs a group's heads into its tiles and splits the keys, with the kernel that joins the pieces.
+
+use attn_spec::cuda::{COMBINE_THREADS, Deal, Divisor, Family, Launch, Params, SHORT_QUERIES, entry};
+
+use super::Cuda;
+use super::module::{Function, Module, pointer};
+use crate::Result;
+use crate::call::Call;
+use crate::error::fail;
+use crate::plan::Problem;
+
+/// In the invariant mode, the most that a sequence's pieces times its queries come to.
+const INVARIANT_ROWS: usize = 32;
+/// In the invariant mode, the keys of the shortest piece. More pieces balance better, but each has a result to store.
+const INVARIANT_KEYS: usize = 512;
+/// What the driver adds to each thread block's shared memory.
+const RESERVED_BYTES: u32 = 1024;
+/// More would leave each too few registers, and memory is busy with fewer.
+const MOST_WORKERS: u32 = 8;
+
+pub struct Packed {
+    pub name: String,
+    main: Function,
+    combine: Function,
+    launch: Launch,
+    deal: Deal,
+    blocks: [u32; 2],
+    /// Of the pieces' results, in the workspace.
+    offset: usize,
+    rows: usize,
+}
+
+impl Packed {
+    /// It serves the sequences with at most `most_queries`, and uses the workspace from `offset` on.
+    pub fn new(cuda: &Cuda, module: &Module, problem: &Problem, most_queries: usize, offset: usize) -> Result<Self> {
+        let (shape, launch) = (&problem.shape, module.launch);
+        let (group, rows, keys) = (shape.group(), launch.rows as usize, launch.keys as usize);
+        let longest = shape.q_len.min(most_queries).max(1);
+        // Tiles that read the same keys run side by side, so that all but one find them in L2.
+        let usual = Some(if shape.is_ragged() { shape.q_len / shape.batch.max(1) } else { shape.q_len });
+        let usual = usual.filter(|&queries| queries <= SHORT_QUERIES).unwrap_or(1);
+        let span = if shape.top_k.is_some() { 1 } else { usual.max(rows / group).clamp(1, longest) };
+        let tiles = (span * group).div_ceil(rows);
+        let members = shape.kv_heads * tiles * launch.slices as usize;
+
+        let workers_a_block = if launch.family == Family::Decode { launch.threads / 32 } else { 1 };
+        let resident = (cuda.shared_bytes + RESERVED_BYTES) / (launch.shared_bytes + RESERVED_BYTES);
+        let workers = (resident * workers_a_block).min(MOST_WORKERS) * cuda.card.multiprocessors;
+        let most_keys = shape.top_k.map_or(shape.kv_len, |top_k| top_k * problem.index_block);
+        let entries = most_entries(problem, longest, span);
+        let overhead = if launch.family == Family::Decode { 1 } else { 4 };
+        let most_cost =
+            most_blocks(problem, most_keys.div_ceil(keys), entries, longest.div_ceil(span)) + entries * overhead;
+        let teams = (workers as usize / members).min(most_cost / (2 * overhead)).max(1);
+
+        let invariant_rows = (most_keys.div_ceil(INVARIANT_KEYS) * longest).min(INVARIANT_ROWS);
+        let (owners, queries, slots) = if problem.invariant {
+            (shape.batch, longest.min(INVARIANT_ROWS / 2), shape.batch * invariant_rows)
+        } else {
+            (entries.min(teams), span, 2 * teams * span)
+        };
+        let pieces = if problem.invariant { invariant_rows } else { teams / owners.max(1) };
+        let warps = (pieces / 4).next_power_of_two().min(COMBINE_THREADS as usize / 32);
+        let splits = if problem.invariant { most_keys > INVARIANT_KEYS } else { teams > 1 };
+        let combining = if splits { owners * queries * shape.q_heads * warps * 32 } else { 0 };
+        let blocks =
+            [(teams * members).div_ceil(workers_a_block as usize), combining.div_ceil(COMBINE_THREADS as usize)];
+        if most_cost.max(teams * members).max(combining / 32) > 1 << 30 {
+            fail!(Unsupported, "the call has more than 2^30 blocks of {keys} keys to read; split its batch");
+        }
+        let deal = Deal {
+            group: Divisor::new(group),
+            span: Divisor::new(span),
+            most_queries: most_queries as i32,
+            tiles: tiles as u32,
+            members: members as u32,
+            teams: teams as u32,
+            overhead: overhead as u32,
+            invariant_rows: if problem.invariant { invariant_rows.max(1) as u32 } else { 0 },
+            invariant_most_rows: INVARIANT_ROWS as u32,
+            invariant_blocks: (INVARIANT_KEYS / keys) as u32,
+            owners: owners as u32,
+            owner_queries: queries as u32,
+            combine_warps: warps as u32,
+            streams: (shape.top_k.is_none() || entries <= 2 * shape.batch).into(),
+            ..Deal::default()
+        };
+        Ok(Self {
+            name: module.name.clone(),
+            main: module.function(entry::MAIN, launch.shared_bytes)?,
+            combine: module.function(entry::COMBINE, 0)?,
+            launch,
+            deal,
+            blocks: blocks.map(|blocks| blocks as u32),
+            offset: offset.next_multiple_of(64),
+            rows: if splits { slots * shape.q_heads } else { 0 },
+        })
+    }
+
+    /// Where its part of the workspace ends. A row of a piece has its totals, its largest score and its sum.
+    pub fn end(&self, problem: &Problem) -> usize {
+        self.offset + self.rows * (problem.shape.v_dim + 2) * size_of::<f32>()
+    }
+
+    /// `follows` says that the last kernel enqueued serves this call's other sequences, so that the two may overlap.
+    ///
+    /// # Safety
+    /// As for `Backend::launch`. The context must be current, and `params` those of the call.
+    pub unsafe fn launch(&self, cuda: &Cuda, call: &Call, params: &Params, follows: bool) -> Result<()> {
+        self.main.require_context(&cuda.stream)?;
+        let totals = (call.workspace + self.offset) as u64;
+        let sums = totals + (self.rows * params.v_dim as usize * size_of::<f32>()) as u64;
+        let deal = Deal { totals, sums, follows: follows.into(), ..self.deal };
+        let (arguments, [main, combine]) = (&mut [pointer(params), pointer(&call.args), pointer(&deal)], self.blocks);
+        // SAFETY: as in `Tiled::prepare`. Both kernels await the one before them, and of what that writes the first
+        // touches nothing.
+        unsafe {
+            if follows {
+                self.main.launch_early(cuda, [main, self.launch.threads], arguments)?;
+            } else {
+                self.main.launch(&cuda.stream, [main, self.launch.threads], arguments)?;
+            }
+            if combine > 0 { self.combine.launch_early(cuda, [combine, COMBINE_THREADS], arguments) } else { Ok(()) }
+        }
+    }
+}
+
+/// The most runs of `span` queries that the sequences with at most `longest` have.
+fn most_entries(problem: &Problem, longest: usize, span: usize) -> usize {
+    let shape = &problem.shape;
+    let all_longest = shape.batch * longest.div_ceil(span);
+    if shape.is_ragged() { all_longest.min(shape.q_len / span + shape.batch).min(shape.q_len) } else { all_longest }
+}
+
+/// The most blocks that all entries read together. A sequence has at most `blocks`, and at most `each` entries.
+fn most_blocks(problem: &Problem, blocks: usize, entries: usize, each: usize) -> usize {
+    let shape = &problem.shape;
+    let shares_keys = shape.is_ragged() && shape.paging.is_none() && shape.top_k.is_none();
+    if shares_keys { (blocks + shape.batch) * each } else { blocks * entries }
+}
