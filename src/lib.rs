@@ -25,6 +25,7 @@
 //! | Feature | Adds |
 //! | --- | --- |
 //! | `hdim64`, `hdim128` (default), `hdim96`, `hdim192`, `hdim256`, `hdim512`, `hdim1024` | The shipped specs' kernels for that head dim. A CPU serves any dim without them, more slowly |
+//! | `backward`, `quant`, `mla`, `sparse` | The shipped specs' kernels for gradients and dropout, 8-bit attention, latent caches and sparse lists. A CPU serves those without them |
 //! | `cuda` | NVIDIA GPUs. Building needs no toolkit |
 //! | `jit` | The generator at run time, for CUDA calls that are outside the key table |
 
@@ -79,6 +80,10 @@ pub use kernels::Kernels;
 /// | `window_left`, `window_right`, `softcap` | The same, with the value given in the options; or a fixed number |
 /// | `mask_mode` | `none` (default), `key_padding`, `boolean`, `additive`, `key_padding + boolean`, ..., or a list |
 /// | `true_hides` | `true` if true in a boolean mask hides a key |
+/// | `paged`, `sparse`, `tree_mask`, `dropout` | As `causal` |
+/// | `latent`, `backward` | `true` if the values are the keys' first channels; `true` for gradients too |
+/// | `kv_dtype` | `same` (default), `e4m3` or `e5m2`, or a list |
+/// | `qk_quant`, `pv_dtype`, `pv_accum` | For 8-bit attention: `per_block`, `per_warp` or `per_thread`; `f16` or `e4m3`; `two_level` or `single`; or lists |
 /// | `params` | Your own scalars and tensors, as in `{ width: i32, bias: [[f32]] }` |
 /// | `score`, `mask` | Expressions over those and `score`, `batch`, `head`, `q_idx`, `q_pos`, `kv_pos`, `q_len`, `kv_len` |
 ///

@@ -62,7 +62,7 @@ impl Build {
     /// Generates the modules. After a mistake in any spec, nothing has been written.
     pub fn try_run(self) -> Result<(), BuildError> {
         let specs = read_specs(&self.paths)?;
-        check_budget(specs.iter().map(|spec| spec.keys().len()).sum())?;
+        check_budget(specs.iter().map(|spec| spec.keys().len()).sum(), KERNEL_BUDGET)?;
         let output = Output::new(self.out_dir)?;
         for spec in &specs {
             output.write(&format!("{}.rs", spec.name), spec.module(output.precompile()).map_err(BuildError)?)?;
@@ -157,9 +157,9 @@ fn spec_files(path: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-pub(crate) fn check_budget(kernels: usize) -> Result<(), BuildError> {
-    if kernels > KERNEL_BUDGET {
-        let count = format!("the specs ask for {kernels} kernels, but the limit for a build is {KERNEL_BUDGET}");
+pub(crate) fn check_budget(kernels: usize, budget: usize) -> Result<(), BuildError> {
+    if kernels > budget {
+        let count = format!("the specs ask for {kernels} kernels, but the limit for a build is {budget}");
         return Err(BuildError(format!("{count}; list only the types, dims and features that you use")));
     }
     Ok(())

@@ -3,12 +3,12 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use attn_spec::{Custom, DType, Layout, MaskMode, Setting};
+use attn_spec::{Custom, DType, Layout, MaskMode, Quant, Setting};
 
 use crate::error::{ensure, fail};
 use crate::plan::Problem;
 use crate::table::Table;
-use crate::{Device, Element, Inputs, Options, Outputs, Plan, Result, Tensor, View, Workspace};
+use crate::{BackwardPlan, Device, Element, Inputs, Options, Outputs, Plan, Result, Tensor, View, Workspace};
 
 /// The calls that a spec allows.
 #[derive(Debug)]
@@ -27,12 +27,19 @@ pub struct Signature {
     pub mask_modes: &'static [MaskMode],
     pub true_hides: bool,
     pub custom: Option<fn() -> Arc<Custom>>,
+    pub dropout: Setting,
+    /// `None` is the queries' type.
+    pub kv_dtypes: &'static [Option<DType>],
+    /// `None` is exact. The first is the default.
+    pub quants: &'static [Option<Quant>],
 }
 
 impl Signature {
     /// The defaults, with everything that the spec fixes.
     pub fn options(&self) -> Options {
-        Options::new()
+        let with = |quant: Quant| Options::new().qk_quant(quant.qk).pv_dtype(quant.pv_dtype).pv_accum(quant.pv_accum);
+        self.quants[0]
+            .map_or_else(Options::new, with)
             .layout(self.layout)
             .causal(self.causal == Setting::On)
             .window_left(fixed(self.window_left))
@@ -44,12 +51,28 @@ impl Signature {
 
     /// Plans a call, if the spec allows it.
     pub fn plan<D: Device>(&self, table: &Table, on: &D, options: &Options, inputs: &Inputs<'_, D>) -> Result<Plan<D>> {
+        table.plan(on, &self.admit(options, inputs)?, inputs)
+    }
+
+    /// As `plan`, for the gradients.
+    pub fn plan_backward<D: Device>(
+        &self,
+        table: &Table,
+        on: &D,
+        options: &Options,
+        inputs: &Inputs<'_, D>,
+    ) -> Result<BackwardPlan<D>> {
+        table.plan_backward(on, &self.admit(options, inputs)?, inputs)
+    }
+
+    /// The options to plan with.
+    fn admit<D: Device>(&self, options: &Options, inputs: &Inputs<'_, D>) -> Result<Options> {
         self.check_options(options)?;
         // Where the masks are optional, `true_hides` is for the calls that have one.
         let has_booleans = inputs.key_padding.is_some() || inputs.mask.as_ref().map(View::dtype) == Some(DType::Bool);
         let options = options.clone().true_hides(self.true_hides && has_booleans);
         self.check_tensors(&Problem::new(&options, inputs, false)?)?;
-        table.plan(on, &options, inputs)
+        Ok(options)
     }
 
     fn check_options(&self, options: &Options) -> Result<()> {
@@ -64,6 +87,16 @@ impl Signature {
             self.causal.states().contains(&options.causal),
             "`causal` is {}, which the spec `{name}` doesn't allow; give the spec `causal = [false, true]`",
             options.causal
+        );
+        ensure!(
+            self.dropout.states().contains(&(options.dropout > 0.0)),
+            "`dropout` is {}, which the spec `{name}` doesn't allow; give the spec `dropout = [false, true]`",
+            options.dropout
+        );
+        ensure!(
+            self.quants.contains(&options.quant()),
+            "the spec `{name}` doesn't list this `qk_quant`, `pv_dtype` and `pv_accum` ({}); add them to it",
+            options.quant().map_or_else(|| "none".to_owned(), |quant| quant.words().collect::<Vec<_>>().join(" "))
         );
         self.check_setting("window_left", self.window_left, options.window_left)?;
         self.check_setting("window_right", self.window_right, options.window_right)?;
@@ -94,7 +127,12 @@ impl Signature {
             "`q` and `v` have head dims {dims:?}, but the spec `{name}` has only {:?}; change its `head_dim`",
             self.dims
         );
-        let group_size = shape.q_heads / shape.kv_heads;
+        ensure!(
+            self.kv_dtypes.contains(&problem.key.storage.fp8),
+            "`k` is {}, which the spec `{name}` doesn't list; add that to its `kv_dtype`",
+            shape.kv_dtype
+        );
+        let group_size = shape.group();
         if let Some(own) = self.group_size.filter(|&own| own != group_size) {
             fail!(
                 Invalid,

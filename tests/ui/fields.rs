@@ -4,7 +4,7 @@ attnsmith::attention! {
     head_dim: [64, 2048],
     layout: BSHD,
     casual: true,
-    qk_quant: per_block,
+    qk_quant: per_blocks,
 }
 
 attnsmith::attention! {

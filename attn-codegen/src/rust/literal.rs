@@ -3,7 +3,9 @@
 use std::convert::Infallible;
 
 use attn_spec::ir::{BinaryOp, Expr, Node, Type, UnaryOp, Var};
-use attn_spec::{Custom, DType, Features, FullMask, Layout, MaskMode, Param, ParamKind, Setting};
+use attn_spec::{
+    Custom, DType, Features, FullMask, Layout, MaskMode, Param, ParamKind, PvAccum, QkQuant, Quant, Setting, Storage,
+};
 use proc_macro2::{Literal, TokenStream};
 use quote::quote;
 
@@ -32,6 +34,8 @@ to_rust! {
     Infallible: |never| match *never {};
     DType: |dtype| case(quote!(spec::DType), dtype);
     Layout: |layout| case(quote!(spec::Layout), layout);
+    QkQuant: |granularity| case(quote!(spec::QkQuant), granularity);
+    PvAccum: |accumulation| case(quote!(spec::PvAccum), accumulation);
     Type: |ty| case(quote!(spec::ir::Type), ty);
     Var: |var| case(quote!(spec::ir::Var), var);
     UnaryOp: |op| case(quote!(spec::ir::UnaryOp), op);
@@ -109,6 +113,20 @@ impl ToRust for Features {
         let on = switches.filter(|(_, on)| *on).map(|(name, _)| identifier(name));
         let mask = self.mask.map(|dtype| dtype.to_rust()).into_iter();
         quote!(spec::Features { #(#on: true,)* #(mask: Some(#mask),)* ..spec::Features::default() })
+    }
+}
+
+impl ToRust for Storage {
+    fn to_rust(&self) -> TokenStream {
+        let (Self { paged, sparse, latent, .. }, fp8) = (self, self.fp8.to_rust());
+        quote!(spec::Storage { paged: #paged, sparse: #sparse, latent: #latent, fp8: #fp8 })
+    }
+}
+
+impl ToRust for Quant {
+    fn to_rust(&self) -> TokenStream {
+        let (qk, pv_dtype, pv_accum) = (self.qk.to_rust(), self.pv_dtype.to_rust(), self.pv_accum.to_rust());
+        quote!(spec::Quant { qk: #qk, pv_dtype: #pv_dtype, pv_accum: #pv_accum })
     }
 }
 

@@ -8,6 +8,7 @@ mod wrapper;
 use proc_macro2::{Ident, Span, TokenStream};
 use quote::quote;
 
+pub use inputs::input_names;
 pub use rows::{Cuda, Entry, kernel_set};
 
 use crate::Spec;

@@ -87,7 +87,12 @@ fn key_function(key: &Key, spec: &str) -> TokenStream {
     let custom = key.variant.custom.as_ref().map(|_| custom_name(spec));
     let custom = custom.map_or_else(|| quote!(None), |name| quote!(Some(#name())));
     let variant = quote!(spec::Variant { features: #features, custom: #custom });
-    quote!(|| spec::Key::new(#dtype, #qk_dim, #v_dim, #variant))
+    let plain = quote!(spec::Key::new(#dtype, #qk_dim, #v_dim, #variant));
+    if *key == Key::new(key.dtype, key.qk_dim, key.v_dim, key.variant.clone()) {
+        return quote!(|| #plain);
+    }
+    let (storage, quant, backward) = (key.storage.to_rust(), key.quant.to_rust(), key.backward);
+    quote!(|| spec::Key { storage: #storage, quant: #quant, backward: #backward, ..#plain })
 }
 
 /// A module `cuda` with the kernels of each entry in `ROWS`.

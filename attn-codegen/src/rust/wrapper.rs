@@ -18,6 +18,18 @@ pub fn description(spec: &Spec) -> Vec<String> {
 pub fn items(spec: &Spec) -> TokenStream {
     let Generics { element, parameter, bound, definition } = Generics::of(spec);
     let (inputs, signature) = (inputs(spec, &element, &parameter), signature(spec));
+    let backward = spec.backward.then(|| {
+        quote! {
+            /// Checks a call against the spec, and plans its gradients. Run the plan with [`Inputs::untyped`].
+            pub fn plan_backward<D: ::attnsmith::Device, #bound>(
+                device: &D,
+                options: &::attnsmith::Options,
+                inputs: &Inputs<'_, D, #parameter>,
+            ) -> ::attnsmith::Result<::attnsmith::BackwardPlan<D>> {
+                SIGNATURE.plan_backward(&kernels::TABLE, device, options, &inputs.untyped())
+            }
+        }
+    });
     quote! {
         #definition
         #inputs
@@ -35,6 +47,8 @@ pub fn items(spec: &Spec) -> TokenStream {
         ) -> ::attnsmith::Result<::attnsmith::Tensor<D, #element>> {
             runtime::signature::forward(&Plan::new(device, options, inputs)?.0, device, &inputs.untyped())
         }
+
+        #backward
 
         /// An `attnsmith::Plan` that takes this spec's [`Inputs`].
         #[derive(Debug)]
@@ -103,6 +117,7 @@ fn signature(spec: &Spec) -> TokenStream {
     let (dims, group_size) = (spec.dims().collect::<Vec<_>>().to_rust(), spec.group_size.to_rust());
     let (causal, softcap, mask_modes) = (spec.causal.to_rust(), spec.softcap.to_rust(), spec.mask_modes.to_rust());
     let (window_left, window_right) = (spec.window_left.to_rust(), spec.window_right.to_rust());
+    let (dropout, kv_dtypes, quants) = (spec.dropout.to_rust(), spec.kv_dtypes.to_rust(), spec.quants.to_rust());
     let custom = spec.custom.as_ref().map(|_| custom_name(name));
     let custom = custom.map_or_else(|| quote!(None), |function| quote!(Some(kernels::#function)));
     quote! {
@@ -118,6 +133,9 @@ fn signature(spec: &Spec) -> TokenStream {
             mask_modes: &#mask_modes,
             true_hides: #true_hides,
             custom: #custom,
+            dropout: #dropout,
+            kv_dtypes: &#kv_dtypes,
+            quants: &#quants,
         }
     }
 }

@@ -1,12 +1,13 @@
 //! The rules of a spec's fields.
 
 use attn_spec::limits::{MAX_HEAD_DIM, MAX_LEN};
-use attn_spec::{DType, Layout, MaskMode, Setting, parse_name};
+use attn_spec::{DType, Key, Layout, MaskMode, Setting, parse_name};
 
 use super::Spec;
 use super::value::{Data, Field, Value};
 use crate::diagnostic::{Fault, Place};
 use crate::expr::check_identifier;
+use crate::rust::input_names;
 
 /// The format that this release reads.
 const VERSION: i64 = 1;
@@ -14,7 +15,7 @@ const VERSION: i64 = 1;
 /// The most keys that one spec asks for.
 const MAX_KERNELS: usize = 64;
 
-pub const FIELDS: [&str; 20] = [
+pub const FIELDS: [&str; 29] = [
     "version",
     "name",
     "dtype",
@@ -31,7 +32,16 @@ pub const FIELDS: [&str; 20] = [
     "kv_lens",
     "mask_mode",
     "true_hides",
+    "tree_mask",
+    "paged",
+    "sparse",
+    "latent",
+    "kv_dtype",
     "qk_quant",
+    "pv_dtype",
+    "pv_accum",
+    "dropout",
+    "backward",
     "params",
     "score",
     "mask",
@@ -95,7 +105,6 @@ impl<'a> Checker<'a> {
         if let Place::Byte(_) = self.start {
             self.required("version", &VERSION.to_string(), |_| Ok(()));
         }
-        self.optional("qk_quant", no_quantisation);
         Spec {
             name: self.required("name", "\"my_attention\"", name),
             dtypes: self.required("dtype", "\"bf16\"", |value| value.choices(element_type)),
@@ -114,6 +123,14 @@ impl<'a> Checker<'a> {
                 .unwrap_or_else(|| vec![MaskMode::default()]),
             true_hides: self.optional("true_hides", Value::flag).unwrap_or(false),
             custom: self.custom(),
+            tree_mask: self.optional("tree_mask", Value::switch).unwrap_or(Setting::Off),
+            dropout: self.optional("dropout", Value::switch).unwrap_or(Setting::Off),
+            paged: self.optional("paged", Value::switch).unwrap_or(Setting::Off),
+            sparse: self.optional("sparse", Value::switch).unwrap_or(Setting::Off),
+            latent: self.optional("latent", Value::flag).unwrap_or(false),
+            kv_dtypes: self.kv_dtypes(),
+            quants: self.quants(),
+            backward: self.optional("backward", Value::flag).unwrap_or(false),
         }
     }
 
@@ -125,14 +142,34 @@ impl<'a> Checker<'a> {
         if spec.causal == Setting::On && spec.window_right != Setting::Off {
             self.refuse("window_right", "`window_right` does nothing, as `causal` hides every later key; remove one");
         }
-        let kernels = spec.keys().len();
+        if spec.latent && spec.dims().any(|(qk_dim, v_dim)| v_dim > qk_dim) {
+            self.refuse(
+                "v_dim",
+                "with `latent` the values are channels of the keys, so `v_dim` can't exceed `head_dim`",
+            );
+        }
+        let params = spec.custom.iter().flat_map(|custom| &custom.params);
+        for name in params.map(|param| &param.name).filter(|name| input_names(spec).contains(name)) {
+            self.refuse(
+                "params",
+                &format!("parameter `{name}` has the name of one of this spec's inputs; choose another"),
+            );
+        }
+        let keys = spec.keys();
+        if let Some([one, other]) = keys.iter().find_map(Key::conflict) {
+            self.refuse(
+                one,
+                &format!("there is no kernel with both `{one}` and `{other}`; give each a spec of its own"),
+            );
+        }
+        let kernels = keys.len();
         if kernels > MAX_KERNELS {
             let count = format!("the lists multiply to {kernels} kernels, but the limit for a spec is {MAX_KERNELS}");
             self.refuse("name", &format!("{count}; shorten them, or split the spec"));
         }
     }
 
-    fn refuse(&mut self, name: &str, message: &str) {
+    pub fn refuse(&mut self, name: &str, message: &str) {
         self.faults.push(self.get(name).map_or(self.start, |value| value.place).fault(message));
     }
 }
@@ -151,13 +188,5 @@ fn group_size(value: &Value) -> Result<Option<usize>, Fault> {
         Data::Bool(any) => Ok((!any).then_some(1)),
         Data::Int(_) => value.integer(1..=MAX_LEN).map(Some),
         _ => Err(value.expected("`true`, `false`, or the number of query heads to a key head")),
-    }
-}
-
-fn no_quantisation(value: &Value) -> Result<(), Fault> {
-    let names = ["none", "per_block", "per_warp", "per_thread"].map(|name| (name, name));
-    match parse_name("granularity", value.text()?, &names).map_err(|unknown| value.place.fault(unknown))? {
-        "none" => Ok(()),
-        name => Err(value.place.fault(format!("this release has no `{name}` kernels; use `none`"))),
     }
 }

@@ -87,6 +87,19 @@ fn every_field_changes_the_code() {
         "mask_mode = 'additive_f32'",
         "mask_mode = 'boolean'",
         "mask_mode = 'boolean'\ntrue_hides = true",
+        "paged = true",
+        "paged = [false, true]",
+        "kv_dtype = 'e4m3'",
+        "kv_dtype = ['same', 'e5m2']",
+        "latent = true",
+        "sparse = true",
+        "tree_mask = true",
+        "qk_quant = 'per_block'",
+        "qk_quant = 'per_warp'",
+        "qk_quant = 'per_warp'\npv_dtype = 'e4m3'",
+        "qk_quant = 'per_warp'\npv_accum = 'single'",
+        "dropout = true",
+        "backward = true",
         "score = '-score'",
         "mask = 'kv_pos > 0'",
         "mask = 'kv_pos > n'\nparams = { n = 'i32' }",
@@ -104,4 +117,12 @@ fn comments_and_local_names_stay_out_of_the_code() {
     let files = spec.files().unwrap();
     assert_eq!(files[0].name, "mine.rs");
     assert!(files.iter().all(|file| !file.text.contains("my_secret")));
+}
+
+#[test]
+fn a_parameter_keeps_a_name_that_only_other_specs_have_as_an_input() {
+    let own = "params = { indices = '[i32]', tree_mask = 'i32' }\nmask = 'indices[kv_pos] > tree_mask'";
+    assert_eq!(spec_with(own).keys().len(), 1);
+    let error = Spec::parse("a", &format!("{HEADER}sparse = true\n{own}")).unwrap_err().to_string();
+    assert!(error.contains("parameter `indices` has the name of one of this spec's inputs"), "{error}");
 }
