@@ -1,5 +1,6 @@
 use attn_runtime::table::Table;
 
+use crate::steps::Steps;
 use crate::{BackwardPlan, Device, Inputs, KernelSet, Options, Plan, Result};
 
 /// The key table: the kernels that this program was built with.
@@ -31,6 +32,11 @@ impl Kernels {
         inputs: &Inputs<'_, D>,
     ) -> Result<BackwardPlan<D>> {
         self.0.plan_backward(device, options, inputs)
+    }
+
+    /// Loads, and if need be compiles, the kernels of the [steps](crate::steps) around attention. Keep the result.
+    pub fn steps<D: Device>(&self, device: &D) -> Result<Steps<D>> {
+        self.0.steps(device)
     }
 
     #[doc(hidden)]

@@ -35,6 +35,7 @@ extern crate self as attnsmith;
 mod kernels;
 
 pub use attn_runtime::Packing;
+pub use attn_runtime::steps;
 pub use attn_runtime::table::KernelSet;
 pub use attn_runtime::{
     Argument, BackwardPlan, Cpu, Device, E4M3, E5M2, Element, Error, ErrorKind, Gradients, Inputs, Options, Outputs,

@@ -2,13 +2,16 @@
 
 use std::fmt::Debug;
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 use attn_spec::limits::MAX_PARAMS;
 
 use crate::Result;
 use crate::call::Call;
+use crate::error::fail;
 use crate::plan::Problem;
+use crate::steps::StepKernels;
 use crate::table::Table;
 
 /// Where attention runs: [`Cpu`](crate::Cpu), or `Cuda` with the `cuda` feature.
@@ -55,6 +58,14 @@ pub trait Backend {
     /// `kernels` must come from `select` for `problem`, and `call` must have been bound to it. The call's memory,
     /// with the workspace that `select` asked for, must be borrowed until this returns.
     unsafe fn launch(&self, kernels: &Self::Kernels, problem: &Problem, call: &Call, uses: Uses<'_>) -> Result<()>;
+
+    /// Loads, and if need be compiles, the kernels of the [steps](crate::steps).
+    fn steps(&self, _table: &Table) -> Result<Arc<dyn StepKernels<Self>>>
+    where
+        Self: Debug,
+    {
+        fail!(Unsupported, "{self:?} has no kernels for the steps around attention, such as a cache's append")
+    }
 }
 
 /// What [`Backend::select`] chose.

@@ -23,6 +23,7 @@ mod problem;
 mod shape;
 pub mod signature;
 mod status;
+pub mod steps;
 pub mod table;
 mod tensor;
 mod view;

@@ -16,6 +16,7 @@ mod program;
 mod quant;
 mod setting;
 pub mod status;
+pub mod steps;
 mod storage;
 mod variant;
 

@@ -2,6 +2,7 @@
 
 mod params;
 
+pub(crate) use params::shared_structs;
 pub use params::{CStruct, Deal, Divisor, Params, STRUCTS, Strided};
 
 use crate::ir::{Expr, TileRule};

@@ -29,6 +29,7 @@ macro_rules! shared_structs {
         }),*];
     };
 }
+pub(crate) use shared_structs;
 
 shared_structs! {
     /// A tensor with dense rows. Strides count elements.
