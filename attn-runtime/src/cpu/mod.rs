@@ -24,8 +24,11 @@ pub mod simd;
 mod softmax;
 pub mod stage;
 mod state;
+mod steps;
 mod team;
 mod visibility;
+
+use std::sync::Arc;
 
 use attn_spec::Implementation;
 
@@ -40,6 +43,7 @@ use crate::call::Call;
 use crate::device::{Backend, Owner, OwnerMut, Selection, Uses};
 use crate::error::fail;
 use crate::plan::Problem;
+use crate::steps::StepKernels;
 use crate::table::Table;
 use crate::{Device, Result};
 
@@ -139,6 +143,10 @@ impl Backend for Cpu {
             unsafe { std::ptr::copy_nonoverlapping(from, to, bytes) };
         }
         Ok(())
+    }
+
+    fn steps(&self, _: &Table) -> Result<Arc<dyn StepKernels<Self>>> {
+        Ok(Arc::new(steps::Kernels))
     }
 
     fn select(&self, table: &Table, problem: &Problem) -> Result<Selection<Option<Kernel>>> {
