@@ -1,0 +1,17 @@
+//! The kernels of the backward pass.
+
+mod source;
+mod tiling;
+
+use attn_spec::Key;
+
+use self::tiling::Tiling;
+use super::Kernel;
+
+/// Every kernel that some GPU might run for `key`, fastest first.
+pub fn kernels(key: &Key) -> Vec<Kernel> {
+    let program = key.variant.program();
+    let print =
+        |tiling: &Tiling| Kernel::assemble(key, tiling.launch(), |name| source::pieces(name, key, &program, tiling));
+    Tiling::all(key, &program).iter().map(print).collect()
+}
