@@ -1,0 +1,86 @@
+//! Tile sizes and pipelines of the 8-bit kernels.
+
+use attn_spec::cuda::int8::Format;
+use attn_spec::cuda::{Family, Launch, SHARED_SM90};
+use attn_spec::{DType, Key, Program, PvAccum, Quant};
+
+use crate::cuda::tiling::Cost;
+
+/// Of 64 queries, beside their image.
+const NOTES_BYTES: u32 = 272;
+/// Barriers, scales and the scheduler's history.
+const HOPPER_BOOKKEEPING: u32 = 2048;
+
+/// How one 8-bit kernel is cut.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tiling {
+    /// Of a block of keys.
+    pub format: Format,
+    /// Groups of 64 queries in a tile. On Hopper each has a warpgroup, and otherwise they share one.
+    pub groups: u32,
+    /// `None` for the `mma.sync` family.
+    pub hopper: Option<Hopper>,
+}
+
+/// The pipeline of a Hopper kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Hopper {
+    /// Buffers for K, and for V.
+    pub stages: u32,
+    /// Channels of V in one product. It is less than all only where each block's sums need registers of their own.
+    pub run_dim: u32,
+    /// If a step's values are added beside the next step's softmax: the keys whose exponentials come before their wait.
+    pub early_keys: Option<u32>,
+    /// Whether the consumers start their steps in a fixed order.
+    pub take_turns: bool,
+}
+
+/// Whether each block's products are summed apart. Those of f16 are summed in f32 by the tensor cores themselves.
+pub fn folds(quant: Quant) -> bool {
+    quant.pv_dtype == DType::E4M3 && quant.pv_accum == PvAccum::TwoLevel
+}
+
+impl Tiling {
+    /// Every tiling that some GPU might use for `key`, fastest first.
+    pub fn all(key: &Key, quant: Quant, program: &Program) -> [Self; 2] {
+        let light = Cost::of(program) <= Cost::Mapped;
+        let format = Format::new(key, 64);
+        let groups = if light && format.v_dim <= 128 { 2 } else { 1 };
+        [Self::hopper(key, quant, light), Self { format, groups, hopper: None }]
+    }
+
+    fn hopper(key: &Key, quant: Quant, light: bool) -> Self {
+        let narrow = key.v_dim <= 128;
+        let format = Format::new(key, if narrow || (light && quant.pv_dtype == DType::E4M3) { 128 } else { 64 });
+        let groups = if narrow && light { 3 } else { 2 };
+        let run_dim = if folds(quant) && !narrow { format.v_dim / 2 } else { format.v_dim };
+        let staged = |stages| {
+            let hopper = Some(Hopper { stages, run_dim, early_keys: None, take_turns: false });
+            Self { format, groups, hopper }
+        };
+        let fits = |tiling: &Self| tiling.launch().shared_bytes <= SHARED_SM90;
+        [4, 3, 2].map(staged).into_iter().find(fits).expect("two stages fit at the largest head dim")
+    }
+
+    /// What the host needs to know of it.
+    pub fn launch(&self) -> Launch {
+        let Self { format, groups, hopper } = *self;
+        let (family, threads, buffers) = match hopper {
+            Some(hopper) => {
+                (Family::Hopper, 128 + 128 * groups, hopper.stages * format.tile_bytes() + HOPPER_BOOKKEEPING)
+            }
+            None => (Family::Ampere, 128, format.tile_bytes()),
+        };
+        let shared_bytes = groups * (64 * format.qk_dim + NOTES_BYTES) + buffers;
+        Launch { family, rows: 64 * groups, keys: format.keys, slices: 1, threads, shared_bytes }
+    }
+
+    /// The registers of a producer's thread and of a consumer's. They share what the thread block starts with.
+    pub fn registers(&self) -> [u32; 2] {
+        match self.groups {
+            ..=2 => [40, 232],
+            3 => [32, 160],
+            _ => [32, 112],
+        }
+    }
+}
