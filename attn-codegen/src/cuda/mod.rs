@@ -2,12 +2,14 @@
 
 mod embed;
 mod expr;
+mod packed;
 mod source;
 mod tiling;
 
 use attn_spec::Key;
 use attn_spec::cuda::{Family, Launch, SHARED_SM86};
 pub use embed::{Embedding, Precompile, embed};
+pub use packed::{Decode, Latent};
 pub use tiling::{Hopper, Pipeline, Tiling};
 
 /// A generated kernel.

@@ -1,31 +1,54 @@
 //! Which fragments make up a kernel, and what they are told.
 
 use attn_spec::cuda::{self, Family, entry};
-use attn_spec::ir::TileRule;
+use attn_spec::ir::{TileRule, Var};
 use attn_spec::limits::MAX_RANK;
-use attn_spec::{Arg, Key, Program, dropout, status};
+use attn_spec::{Arg, DType, Key, Program, dropout, status};
 use serde::Serialize;
 
 use super::expr::{self, Function, Staged};
+use super::packed::Latent;
 use super::tiling::{Hopper, Pipeline, Tiling};
 use crate::render::render;
 
-pub(super) const COMMON: &[&str] =
-    &["config", "types", "ptx/scalar", "operations", "expressions", "sequence", "cache", "ragged", "work", "normalise"];
+/// What every kernel starts with.
+const PRELUDE: &[&str] =
+    &["config", "types", "ptx/scalar", "operations", "expressions", "sequence", "cache", "normalise"];
+/// The prelude, and the work of kernels whose tiles hold one head.
+pub(super) const COMMON: &[&str] = &[
+    "config",
+    "types",
+    "ptx/scalar",
+    "operations",
+    "expressions",
+    "sequence",
+    "cache",
+    "normalise",
+    "dropout",
+    "ragged",
+    "work",
+];
 pub(super) const TILED: &[&str] = &["ptx/fragment", "blocks", "score", "softmax", "epilogue"];
-const HOPPER: &[&str] = &["ptx/sm90", "ptx/wgmma", "hopper/shared", "hopper/schedule", "hopper/producer"];
+const GATHER: &[&str] = &["ptx/gather", "gather"];
+const WGMMA: &[&str] = &["ptx/sm90", "ptx/wgmma", "hopper/tiles"];
+const PRODUCER: &[&str] = &["hopper/shared", "hopper/schedule", "hopper/producer"];
 const CONSUMER: &[&str] = &["hopper/consumer", "hopper/main"];
-const AMPERE: &[&str] = &["ptx/sm80", "ampere"];
+const PIECES: &[&str] = &["packed/deal", "packed/epilogue", "packed/combine"];
 
 /// The kernel's source, as the name and the text of each fragment.
 pub fn pieces(name: &str, key: &Key, program: &Program, tiling: &Tiling) -> Vec<(&'static str, String)> {
     let context = Context::new(name, key, program, tiling);
-    let map: &[&str] = if context.has_map { &["block_map"] } else { &[] };
-    let recompute: &[&str] = if context.optimistic { &["hopper/recompute"] } else { &[] };
+    let only = |wanted: bool, fragments: &'static [&'static str]| if wanted { fragments } else { &[] };
+    let tiled = [COMMON, TILED, only(context.has_map, &["block_map"]), only(context.gathered, GATHER)].concat();
+    let packed = [PRELUDE, &["packed/work"], TILED, GATHER, PIECES].concat();
     let fragments = match tiling.launch().family {
-        Family::Hopper => [COMMON, TILED, map, HOPPER, recompute, CONSUMER].concat(),
-        Family::Ampere => [COMMON, TILED, map, AMPERE].concat(),
-        _ => [COMMON, &["simple"]].concat(),
+        Family::Hopper => [&tiled, WGMMA, PRODUCER, only(context.optimistic, &["hopper/recompute"]), CONSUMER].concat(),
+        Family::Ampere => [&tiled[..], &["ptx/sm80", "ampere"]].concat(),
+        Family::Latent => [&packed, WGMMA, &["packed/latent"]].concat(),
+        Family::Decode => [&packed[..], &["ptx/sm80", "packed/decode"]].concat(),
+        Family::Simple => {
+            [COMMON, &["simple"], only(context.dropout.is_none() && !context.sparse, &["weights"])].concat()
+        }
     };
     fragments.into_iter().map(|fragment| (fragment, render(&format!("cuda/{fragment}.j2"), &context) + "\n")).collect()
 }
@@ -36,6 +59,15 @@ pub(super) struct Context {
     key: String,
     dtype: String,
     kv_dtype: String,
+    /// Of the tensor cores' inputs.
+    pub(super) operand: String,
+    fp8: bool,
+    latent: bool,
+    gathered: bool,
+    /// Whether K and V should leave L2 first.
+    streams: bool,
+    /// Whether a lane's totals are four adjacent channels of every 16, as FP8 values give them.
+    interleaved: bool,
     paged: bool,
     sparse: bool,
     dropout: Option<Dropout>,
@@ -48,6 +80,10 @@ pub(super) struct Context {
     tiled: bool,
     has_score: bool,
     has_mask: bool,
+    /// Whether a tile's corners can show it to be empty or full.
+    has_intervals: bool,
+    /// Whether intervals leave part of the mask undecided, and whether a block map covers that.
+    has_mapped: bool,
     has_map: bool,
     has_sinks: bool,
     staged: Option<Staged>,
@@ -72,13 +108,16 @@ struct Entries {
     prepare: &'static str,
     map: &'static str,
     probs: &'static str,
+    mass: &'static str,
+    combine: &'static str,
 }
 
 impl Default for Entries {
     fn default() -> Self {
-        let symbols = [entry::MAIN, entry::PREPARE, entry::MAP, entry::PROBS];
-        let [main, prepare, map, probs] = symbols.map(|symbol| symbol.to_str().expect("the symbols are ASCII"));
-        Self { main, prepare, map, probs }
+        let symbols = [entry::MAIN, entry::PREPARE, entry::MAP, entry::PROBS, entry::MASS, entry::COMBINE];
+        let [main, prepare, map, probs, mass, combine] =
+            symbols.map(|symbol| symbol.to_str().expect("the symbols are ASCII"));
+        Self { main, prepare, map, probs, mass, combine }
     }
 }
 
@@ -107,6 +146,15 @@ struct Product {
     transposed: bool,
 }
 
+impl Product {
+    fn all(tiling: &Tiling, held_dim: u32) -> Vec<Self> {
+        let keys =
+            |from_registers| Self { name: "multiply_keys", columns: tiling.keys, from_registers, transposed: false };
+        let values = Self { name: "multiply_values", columns: tiling.v_dim, from_registers: true, transposed: true };
+        [keys(false)].into_iter().chain((held_dim > 0).then(|| keys(true))).chain([values]).collect()
+    }
+}
+
 /// How a multiprocessor's 512 registers for each lane of a warpgroup are divided.
 #[derive(Serialize)]
 struct Registers {
@@ -117,11 +165,18 @@ struct Registers {
 impl Context {
     pub(super) fn new(name: &str, key: &Key, program: &Program, tiling: &Tiling) -> Self {
         let launch = tiling.launch();
+        let interleaved = launch.family == Family::Decode && key.storage.fp8.is_some();
         let mut context = Self {
             name: name.to_owned(),
             key: key.to_string(),
             dtype: key.dtype.to_string(),
             kv_dtype: key.kv_dtype().to_string(),
+            operand: if interleaved { DType::F16 } else { key.dtype }.to_string(),
+            fp8: key.storage.fp8.is_some(),
+            latent: key.storage.latent,
+            gathered: key.storage.is_gathered(),
+            streams: launch.family.is_packed() && !key.storage.sparse,
+            interleaved,
             paged: key.storage.paged,
             sparse: key.storage.sparse,
             dropout: program.dropout.then(Dropout::new),
@@ -149,18 +204,24 @@ impl Context {
             ..Self::default()
         };
         context.constants.extend(status::ALL.map(|(bit, name, _)| (name, bit as u32)));
-        context.add_expressions(program);
+        context.add_expressions(program, launch.family);
+        if launch.family.is_packed() {
+            context.constants.push(("COMBINE_THREADS", cuda::COMBINE_THREADS));
+            context.constants.extend(key.storage.latent.then_some(("LATENT_DIM", key.v_dim as u32)));
+        }
         match tiling.pipeline {
             Pipeline::Hopper(hopper) => context.add_hopper(tiling, hopper),
             Pipeline::Ampere { bands } => context.constants.push(("BANDS", bands)),
+            Pipeline::Latent(latent) => context.add_latent(tiling, latent),
+            Pipeline::Decode(decode) => context.constants.push(("STAGES", decode.stages)),
             Pipeline::Simple => {}
         }
         context
     }
 
-    fn add_expressions(&mut self, program: &Program) {
+    fn add_expressions(&mut self, program: &Program, family: Family) {
         if let Some(score) = &program.score {
-            self.staged = Staged::find(score).filter(|_| self.tiled);
+            self.staged = Staged::find(score).filter(|_| self.tiled && !family.is_packed());
             self.functions.extend(self.staged.as_ref().map(|staged| staged.row(score)));
             self.functions.push(expr::score(score, self.staged.as_ref()));
         }
@@ -169,11 +230,22 @@ impl Context {
             return self.functions.push(expr::predicate("visible", mask));
         }
         let rule = TileRule::new(mask);
-        let rules =
-            [("possibly_visible", &rule.possibly), ("always_visible", &rule.always), ("ruled_visible", &rule.ruled)];
-        self.functions.extend(rules.map(|(name, rule)| expr::predicate(name, rule)));
+        // A packed tile has no one head, and listed keys are in no order.
+        self.has_intervals = !(self.sparse || family.is_packed() && rule.ruled.reads(Var::Head));
+        if self.has_intervals {
+            let rules = [("possibly_visible", &rule.possibly), ("always_visible", &rule.always)];
+            self.functions.extend(rules.map(|(name, rule)| expr::predicate(name, rule)));
+        }
+        self.functions.push(expr::predicate("ruled_visible", &rule.ruled));
         self.functions.extend(rule.mapped.as_ref().map(|mapped| expr::predicate("mapped_visible", mapped)));
-        self.has_map = rule.mapped.is_some();
+        (self.has_mapped, self.has_map) = (rule.mapped.is_some(), family.mapped_part(program).is_some());
+    }
+
+    fn add_latent(&mut self, tiling: &Tiling, Latent { stages, held_dim }: Latent) {
+        self.constants.extend([("STAGES", stages), ("HELD_DIM", held_dim)]);
+        self.products = Product::all(tiling, held_dim);
+        // The scorer, and each mixer.
+        self.registers = Some(Registers { producer: 184, consumer: 160 });
     }
 
     fn add_hopper(&mut self, tiling: &Tiling, hopper: Hopper) {
@@ -182,10 +254,7 @@ impl Context {
         let consumers = sides * tiling.rows / 64;
         self.constants.extend([("CONSUMERS", consumers), ("Q_STAGES", q), ("K_STAGES", k), ("V_STAGES", v)]);
         self.constants.extend([("PART_DIM", part_dim), ("HELD_DIM", held_dim), ("EARLY_KEYS", early_keys)]);
-        let keys =
-            |from_registers| Product { name: "multiply_keys", columns: tiling.keys, from_registers, transposed: false };
-        let values = Product { name: "multiply_values", columns: tiling.v_dim, from_registers: true, transposed: true };
-        self.products = [keys(false)].into_iter().chain((held_dim > 0).then(|| keys(true))).chain([values]).collect();
+        self.products = Product::all(tiling, held_dim);
         self.registers = match consumers {
             2 => Some(Registers { producer: 40, consumer: 232 }),
             3 => Some(Registers { producer: 32, consumer: 160 }),

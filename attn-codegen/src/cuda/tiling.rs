@@ -5,6 +5,7 @@ use attn_spec::ir::{Expr, Node, TileRule};
 use attn_spec::{DType, Key, Program};
 
 use super::expr::Staged;
+use super::packed::{self, Decode, Latent};
 
 /// Barriers and the scheduler's history, rounded up to the tiles' alignment.
 const HOPPER_BOOKKEEPING: u32 = 2048;
@@ -38,6 +39,10 @@ pub enum Pipeline {
         /// Bands of a warp, which share each matrix of K and V that it loads.
         bands: u32,
     },
+    /// A scorer and two mixers.
+    Latent(Latent),
+    /// Warps that each have a tile of their own.
+    Decode(Decode),
     /// One warp a row.
     Simple,
 }
@@ -70,25 +75,38 @@ impl Tiling {
             return vec![simple];
         }
         let (dims, cost) = (Self::of_dims(key.qk_dim, key.v_dim), Cost::of(program));
-        let mut all = vec![dims.hopper(cost), dims.ampere(cost, SHARED_SM80), dims.ampere(cost, SHARED_SM86), simple];
+        let mut all = Vec::new();
+        if !key.storage.latent && !key.storage.sparse {
+            let hopper = dims.hopper(cost, key.storage.is_gathered());
+            all.extend([hopper, dims.ampere(cost, SHARED_SM80), dims.ampere(cost, SHARED_SM86)]);
+        }
+        if !program.dropout {
+            all.extend(packed::tilings(key));
+        }
+        all.push(simple);
         all.dedup();
         all
     }
 
     /// The channels of a tensor-core kernel for these head dims. The rest is for the caller to fill in.
     pub fn of_dims(qk_dim: usize, v_dim: usize) -> Self {
-        let (qk_dim, slices) = (qk_dim.next_multiple_of(16) as u32, (v_dim as u32).div_ceil(WIDEST_SLICE));
+        Self::sliced(qk_dim, v_dim, WIDEST_SLICE)
+    }
+
+    pub(super) fn sliced(qk_dim: usize, v_dim: usize, widest: u32) -> Self {
+        let (qk_dim, slices) = (qk_dim.next_multiple_of(16) as u32, (v_dim as u32).div_ceil(widest));
         // Slices that lie side by side in shared memory must be whole panels.
         let v_dim = (v_dim as u32).div_ceil(slices).next_multiple_of(if slices > 1 { PANEL } else { 16 });
         Self { qk_dim, v_dim, slices, rows: 0, keys: 0, pipeline: Pipeline::Simple }
     }
 
     /// Measured on an H100 with `attn-tune`. The consumers' registers bound the keys, and then shared memory does.
-    fn hopper(self, cost: Cost) -> Self {
+    fn hopper(self, cost: Cost, gathers: bool) -> Self {
         let light = cost <= Cost::Mapped;
         let sizes: &[(u32, u32)] = match self.v_dim {
-            ..=64 if cost <= Cost::Masked => &[(192, 128), (128, 128), (128, 64)],
-            ..=96 if light => &[(192, 96), (128, 128), (128, 64)],
+            // A producer that gathers needs the registers that a third consumer would take.
+            ..=64 if cost <= Cost::Masked && !gathers => &[(192, 128), (128, 128), (128, 64)],
+            ..=96 if light && !gathers => &[(192, 96), (128, 128), (128, 64)],
             ..=128 if cost == Cost::Gathering => &[(128, 96), (128, 64)],
             ..=128 => &[(128, 128), (128, 64)],
             ..=192 if light => &[(128, 96), (128, 64)],
@@ -105,7 +123,8 @@ impl Tiling {
                 // With three consumers the values are ready almost at once.
                 early_keys: if rows > 128 { 16 } else { keys / 2 },
                 take_turns: whole && rows > 64,
-                optimistic: narrow && whole,
+                // A second attempt reads K by its strides.
+                optimistic: narrow && whole && !gathers,
             });
             Self { rows, keys, pipeline, ..self }
         };
@@ -141,13 +160,19 @@ impl Tiling {
                 bytes.sum::<u32>() + HOPPER_BOOKKEEPING
             }
             Pipeline::Ampere { .. } => tiles(self.qk_dim, self.v_dim).map(|(rows, dim)| rows * (dim * 2 + 16)).sum(),
+            Pipeline::Latent(latent) => latent.shared_bytes(self),
+            Pipeline::Decode(decode) => decode.shared_bytes(),
             Pipeline::Simple => 0,
         }
     }
 
     /// Slices of V that one thread block works on.
     pub fn sides(&self) -> u32 {
-        if let Pipeline::Hopper(hopper) = self.pipeline { hopper.sides } else { 1 }
+        match self.pipeline {
+            Pipeline::Hopper(hopper) => hopper.sides,
+            Pipeline::Latent(_) => 2,
+            _ => 1,
+        }
     }
 
     /// What the host needs to know of it.
@@ -155,6 +180,8 @@ impl Tiling {
         let (family, warps) = match self.pipeline {
             Pipeline::Hopper(_) => (Family::Hopper, 4 + self.sides() * self.rows / 16),
             Pipeline::Ampere { bands } => (Family::Ampere, self.rows / 16 / bands),
+            Pipeline::Latent(_) => (Family::Latent, 12),
+            Pipeline::Decode(decode) => (Family::Decode, decode.warps),
             Pipeline::Simple => (Family::Simple, self.rows),
         };
         let (rows, keys, slices) = (self.rows, self.keys, self.slices.div_ceil(self.sides()));
@@ -188,7 +215,7 @@ impl Cost {
         let long = |mask: &Expr| mask.variation().iter().filter(|varies| varies.key).count() > 12;
         if score.map_or(0, gathers) > staged {
             Self::Gathering
-        } else if score.is_some() || mask.is_some_and(|mask| long(mask) || gathers(mask) > 0) {
+        } else if score.is_some() || program.dropout || mask.is_some_and(|mask| long(mask) || gathers(mask) > 0) {
             Self::Heavy
         } else if mask.is_some_and(|mask| TileRule::new(mask).mapped.is_some()) {
             Self::Mapped

@@ -63,7 +63,7 @@ pub fn select(cuda: &Cuda, table: &Table, problem: &Problem) -> Result<Selection
 /// Whether the tiled kernel runs, and up to how many queries a sequence goes to a packed kernel, if one runs.
 fn division(problem: &Problem, family: Family) -> (bool, Option<usize>) {
     let (shape, storage) = (&problem.shape, problem.key.storage);
-    if family == Family::Simple || problem.dropout.is_none() || problem.dropout.is_some() {
+    if family == Family::Simple || problem.dropout.is_some() {
         (true, None)
     } else if storage.latent || storage.sparse {
         (false, Some(MAX_LEN))

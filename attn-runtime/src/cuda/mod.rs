@@ -151,7 +151,7 @@ impl Backend for Cuda {
     }
 
     fn select(&self, table: &Table, problem: &Problem) -> Result<Selection<Kernels>> {
-        let unbuilt = ["paged", "sparse", "latent", "kv_", "int8", "backward", "dropout", "key_mass", "invariant"];
+        let unbuilt = ["int8", "backward"];
         problem.require("CUDA", |word| !unbuilt.iter().any(|start| word.starts_with(start)))?;
         Ok(forward::select(self, table, problem)?.map(Kernels::Forward))
     }

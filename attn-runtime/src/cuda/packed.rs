@@ -48,10 +48,10 @@ impl Packed {
         let workers = (resident * workers_a_block).min(MOST_WORKERS) * cuda.card.multiprocessors;
         let most_keys = shape.top_k.map_or(shape.kv_len, |top_k| top_k * problem.index_block);
         let entries = most_entries(problem, longest, span);
-        let overhead = if launch.family == Family::Decode { 1 } else { 4 };
+        let (overhead, least_quota) = if launch.family == Family::Decode { (2, 2) } else { (4, 6) };
         let most_cost =
             most_blocks(problem, most_keys.div_ceil(keys), entries, longest.div_ceil(span)) + entries * overhead;
-        let teams = (workers as usize / members).min(most_cost / (2 * overhead)).max(1);
+        let teams = (workers as usize / members).min(most_cost / least_quota).max(1);
 
         let invariant_rows = (most_keys.div_ceil(INVARIANT_KEYS) * longest).min(INVARIANT_ROWS);
         let (owners, queries, slots) = if problem.invariant {
@@ -59,7 +59,8 @@ impl Packed {
         } else {
             (entries.min(teams), span, 2 * teams * span)
         };
-        let pieces = if problem.invariant { invariant_rows } else { teams / owners.max(1) };
+        // Warps that share a row change the order of its sum, which the invariant mode must not.
+        let pieces = if problem.invariant { 1 } else { teams / owners.max(1) };
         let warps = (pieces / 4).next_power_of_two().min(COMBINE_THREADS as usize / 32);
         let splits = if problem.invariant { most_keys > INVARIANT_KEYS } else { teams > 1 };
         let combining = if splits { owners * queries * shape.q_heads * warps * 32 } else { 0 };
@@ -82,7 +83,7 @@ impl Packed {
             owners: owners as u32,
             owner_queries: queries as u32,
             combine_warps: warps as u32,
-            streams: (shape.top_k.is_none() || entries <= 2 * shape.batch).into(),
+            least_quota: least_quota as u32,
             ..Deal::default()
         };
         Ok(Self {
@@ -108,7 +109,7 @@ impl Packed {
     /// As for `Backend::launch`. The context must be current, and `params` those of the call.
     pub unsafe fn launch(&self, cuda: &Cuda, call: &Call, params: &Params, follows: bool) -> Result<()> {
         self.main.require_context(&cuda.stream)?;
-        let totals = (call.workspace + self.offset) as u64;
+        let totals = if self.rows > 0 { (call.workspace + self.offset) as u64 } else { 0 };
         let sums = totals + (self.rows * params.v_dim as usize * size_of::<f32>()) as u64;
         let deal = Deal { totals, sums, follows: follows.into(), ..self.deal };
         let (arguments, [main, combine]) = (&mut [pointer(params), pointer(&call.args), pointer(&deal)], self.blocks);

@@ -141,8 +141,8 @@ shared_structs! {
         owner_queries: u32,
         /// That share a row.
         combine_warps: u32,
-        /// Whether keys are read about once, so that L2 should let them go first.
-        streams: u32,
+        /// A shorter stretch isn't worth a piece.
+        least_quota: u32,
         /// Whether the tiled kernel runs before, and so clears the rows outside all sequences.
         follows: u32,
         /// So that the struct has no padding.

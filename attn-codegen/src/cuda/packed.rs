@@ -1,0 +1,73 @@
+//! Tilings of the kernels that pack a group's heads and split the keys.
+
+use attn_spec::Key;
+use attn_spec::cuda::{PANEL, SHARED_SM86, fits_latent_kernel};
+
+use super::tiling::{Pipeline, Tiling};
+
+/// The deal, the pieces of work and the barriers, rounded up to the tiles' alignment.
+const LATENT_BOOKKEEPING: u32 = 1024;
+
+/// The pipeline of a warp of a decode kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Decode {
+    /// Of a thread block.
+    pub warps: u32,
+    /// Blocks of keys that a warp has room for.
+    pub stages: u32,
+    /// Of one of those.
+    pub stage_bytes: u32,
+    /// Past the last one.
+    pub spare_bytes: u32,
+}
+
+/// The pipeline of a latent kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Latent {
+    /// Blocks of keys that it has room for.
+    pub stages: u32,
+    /// Channels of Q that stay in registers.
+    pub held_dim: u32,
+}
+
+impl Decode {
+    pub(super) fn shared_bytes(self) -> u32 {
+        self.warps * self.stages * self.stage_bytes + self.spare_bytes
+    }
+}
+
+impl Latent {
+    pub(super) fn shared_bytes(self, tiling: &Tiling) -> u32 {
+        let channels = 2 * tiling.v_dim + PANEL;
+        // Each of the scorer's threads hands over two factors with its weights, and two more for each of two pieces.
+        let factors = 128 * 8;
+        let stage = tiling.keys * (channels + tiling.rows) * 2 + factors;
+        tiling.rows * (channels - self.held_dim) * 2 + self.stages * stage + 2 * factors + LATENT_BOOKKEEPING
+    }
+}
+
+/// For a latent cache the kernel on `wgmma`, if there is one. Then the one that every card has room for.
+pub fn tilings(key: &Key) -> impl Iterator<Item = Tiling> {
+    fits_latent_kernel(key).then(|| latent(key)).into_iter().chain([decode(key)])
+}
+
+fn latent(key: &Key) -> Tiling {
+    let (qk_dim, v_dim) = (key.qk_dim as u32, key.v_dim as u32);
+    let pipeline = Pipeline::Latent(Latent { stages: 5, held_dim: v_dim.min(448) });
+    Tiling { qk_dim, v_dim: v_dim / 2, slices: 2, rows: 64, keys: 32, pipeline }
+}
+
+fn decode(key: &Key) -> Tiling {
+    // The queries stay in registers, so wide ones leave fewer for the totals.
+    let dims = Tiling::sliced(key.qk_dim, key.v_dim, if key.qk_dim > 256 { 128 } else { 256 });
+    let pitch = |channels: u32| ((channels * key.kv_dtype().size() as u32 / 16) | 1) * 16;
+    let row = pitch(dims.qk_dim) + if key.storage.latent { 0 } else { pitch(dims.v_dim) };
+    // About 8 KiB a stage, so that eight warps with three stages each fill an H100's shared memory.
+    let keys = if row < 320 { 32 } else { 16 };
+    let stage_bytes = (keys * row + 8 + if key.storage.sparse { 4 * keys } else { 0 }).next_multiple_of(16);
+    let spare_bytes = if key.storage.latent { 256 } else { 0 };
+    let mut pipelines =
+        [(2, 3), (1, 3), (1, 2)].map(|(warps, stages)| Decode { warps, stages, stage_bytes, spare_bytes }).into_iter();
+    let pipeline = pipelines.find(|pipeline| pipeline.shared_bytes() <= SHARED_SM86).expect("the last fits at any dim");
+    Tiling { rows: 16, keys, pipeline: Pipeline::Decode(pipeline), ..dims }
+}
