@@ -27,7 +27,8 @@
 //! | `hdim64`, `hdim128` (default), `hdim96`, `hdim192`, `hdim256`, `hdim512`, `hdim1024` | The shipped specs' kernels for that head dim. A CPU serves any dim without them, more slowly |
 //! | `backward`, `quant`, `mla`, `sparse` | The shipped specs' kernels for gradients and dropout, 8-bit attention, latent caches and sparse lists. A CPU serves those without them |
 //! | `cuda` | NVIDIA GPUs. Building needs no toolkit |
-//! | `jit` | The generator at run time, for CUDA calls that are outside the key table |
+//! | `sycl` | Intel GPUs. Without DPC++ it still builds, and opening the device says what to install |
+//! | `jit` | The generator at run time, for GPU calls that are outside the key table |
 
 // Generated code names this crate as its users do.
 extern crate self as attnsmith;
@@ -35,6 +36,8 @@ extern crate self as attnsmith;
 mod kernels;
 
 pub use attn_runtime::Packing;
+#[cfg(feature = "sycl")]
+pub use attn_runtime::Sycl;
 pub use attn_runtime::steps;
 pub use attn_runtime::table::KernelSet;
 pub use attn_runtime::{

@@ -10,10 +10,11 @@ macro_rules! templates {
 
 mod cpu;
 mod cuda;
+mod sycl;
 
 /// Every template's path and text.
 pub fn all() -> impl Iterator<Item = (&'static str, &'static str)> {
-    cpu::TEMPLATES.iter().chain(cuda::TEMPLATES).copied()
+    [cpu::TEMPLATES, cuda::TEMPLATES, sycl::TEMPLATES].into_iter().flatten().copied()
 }
 
 #[cfg(test)]

@@ -23,7 +23,8 @@ const KERNEL_BUDGET: usize = 256;
 /// include!(concat!(env!("OUT_DIR"), "/prefix_lm.rs"));
 /// ```
 ///
-/// If `ATTN_CUDA_ARCHS` names architectures, such as `80,90a`, the CUDA kernels are also compiled and embedded.
+/// If `ATTN_CUDA_ARCHS` names architectures, such as `80,90a`, the CUDA kernels are also compiled and embedded. So are
+/// the SYCL kernels, if attnsmith has the feature `sycl` and DPC++ is configured.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Build {
@@ -65,7 +66,8 @@ impl Build {
         check_budget(specs.iter().map(|spec| spec.keys().len()).sum(), KERNEL_BUDGET)?;
         let output = Output::new(self.out_dir)?;
         for spec in &specs {
-            output.write(&format!("{}.rs", spec.name), spec.module(output.precompile()).map_err(BuildError)?)?;
+            let module = spec.module_in(output.precompile(), output.out_dir()).map_err(BuildError)?;
+            output.write(&format!("{}.rs", spec.name), module)?;
         }
         Ok(())
     }
@@ -86,6 +88,7 @@ impl BuildError {
 pub(crate) struct Output {
     folder: PathBuf,
     archs: Option<String>,
+    is_out_dir: bool,
 }
 
 impl Output {
@@ -94,13 +97,18 @@ impl Output {
             println!("cargo::rerun-if-env-changed={name}");
         }
         if let Some(folder) = folder {
-            return Ok(Self { folder, archs: None });
+            return Ok(Self { folder, archs: None, is_out_dir: false });
         }
         let unset = || BuildError("OUT_DIR is not set; call this from a build script".to_owned());
         let folder = env::var_os("OUT_DIR").map(PathBuf::from).ok_or_else(unset)?;
         let archs = env::var_os("ATTN_CUDA_ARCHS").map(|archs| archs.to_string_lossy().into_owned());
         // The builder of documentation has no compiler, and nothing that it builds is run.
-        Ok(Self { folder, archs: archs.filter(|archs| !archs.trim().is_empty() && env::var_os("DOCS_RS").is_none()) })
+        let archs = archs.filter(|archs| !archs.trim().is_empty() && env::var_os("DOCS_RS").is_none());
+        Ok(Self { folder, archs, is_out_dir: true })
+    }
+
+    pub fn out_dir(&self) -> Option<&Path> {
+        self.is_out_dir.then_some(&self.folder)
     }
 
     pub fn precompile(&self) -> Option<Precompile<'_>> {

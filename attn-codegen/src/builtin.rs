@@ -31,7 +31,7 @@ impl Builtin<'_> {
         check_budget(entries.iter().filter(|entry| entry.missing_feature.is_none()).count(), BUDGET)?;
         let output = Output::new(None)?;
         let cuda = if self.features.contains(&"cuda") { Cuda::Embed(output.precompile()) } else { Cuda::Omit };
-        let kernels = kernel_set(&entries, cuda).map_err(BuildError)?;
+        let kernels = kernel_set(&entries, cuda, output.out_dir()).map_err(BuildError)?;
         let modules = specs.iter().map(|spec| spec.module_with(quote! { use super::kernels; }));
         // Without a head-dim feature there are no rows to use the kernels' list.
         output.write("specs.rs", quote!(#(#modules)* #[allow(dead_code)] pub(crate) #kernels))?;

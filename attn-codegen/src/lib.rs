@@ -11,9 +11,12 @@ pub mod cuda;
 mod diagnostic;
 mod expr;
 mod files;
+mod jobs;
 mod render;
 mod rust;
 mod spec;
+#[doc(hidden)]
+pub mod sycl;
 
 pub use build::{Build, BuildError};
 #[doc(hidden)]

@@ -35,6 +35,13 @@ impl Operand {
     }
 }
 
+impl From<Operand> for attn_spec::cuda::Strided {
+    fn from(tensor: Operand) -> Self {
+        let [batch, head, row] = [tensor.batch, tensor.head, tensor.row].map(|stride| stride as i64);
+        Self { address: tensor.address as u64, batch, head, row }
+    }
+}
+
 /// Q, K and V.
 pub struct Operands {
     q: Operand,

@@ -14,7 +14,7 @@ use crate::plan::Problem;
 use crate::steps::StepKernels;
 use crate::table::Table;
 
-/// Where attention runs: [`Cpu`](crate::Cpu), or `Cuda` with the `cuda` feature.
+/// Where attention runs: [`Cpu`](crate::Cpu), or `Cuda` or `Sycl` with the feature of that name.
 pub trait Device: Backend + Clone + Debug + Send + Sync + 'static {
     /// The hardware, for people to read.
     fn name(&self) -> String;
@@ -92,6 +92,8 @@ pub enum Owner<'a> {
     Untracked(PhantomData<&'a ()>),
     #[cfg(feature = "cuda")]
     Cuda(&'a dyn crate::cuda::Buffer),
+    #[cfg(feature = "sycl")]
+    Sycl(&'a crate::sycl::Storage),
 }
 
 /// As [`Owner`], for a buffer that is written.
@@ -99,6 +101,8 @@ pub enum OwnerMut<'a> {
     Untracked(PhantomData<&'a mut ()>),
     #[cfg(feature = "cuda")]
     Cuda(crate::cuda::Lent<'a>),
+    #[cfg(feature = "sycl")]
+    Sycl(&'a crate::sycl::Storage),
 }
 
 impl Owner<'_> {
@@ -113,6 +117,8 @@ impl OwnerMut<'_> {
             Self::Untracked(_) => OwnerMut::UNTRACKED,
             #[cfg(feature = "cuda")]
             Self::Cuda(buffer) => OwnerMut::Cuda(buffer.reborrow()),
+            #[cfg(feature = "sycl")]
+            Self::Sycl(storage) => OwnerMut::Sycl(storage),
         }
     }
 }

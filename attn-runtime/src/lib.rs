@@ -24,6 +24,8 @@ mod shape;
 pub mod signature;
 mod status;
 pub mod steps;
+#[cfg(feature = "sycl")]
+mod sycl;
 pub mod table;
 mod tensor;
 mod view;
@@ -40,6 +42,8 @@ pub use options::{Options, alibi_slopes};
 pub use packing::Packing;
 pub use plan::Plan;
 pub use status::check_status;
+#[cfg(feature = "sycl")]
+pub use sycl::Sycl;
 pub use tensor::{Tensor, Workspace};
 pub use view::{View, ViewMut};
 #[cfg(feature = "cuda")]

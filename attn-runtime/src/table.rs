@@ -16,6 +16,8 @@ pub struct Row {
     pub cpu: &'static cpu::ScoreStage,
     /// Empty without the `cuda` feature.
     pub cuda: &'static [Embedded],
+    /// Those that a build script compiled.
+    pub sycl: &'static [attn_spec::sycl::Embedded],
 }
 
 /// A key that a spec asks for and that a Cargo feature leaves out.

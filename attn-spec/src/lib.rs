@@ -18,6 +18,7 @@ mod setting;
 pub mod status;
 pub mod steps;
 mod storage;
+pub mod sycl;
 mod variant;
 
 pub use arg::Arg;

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::Mutex;
 
 use attn_nvrtc::Compiler;
 use attn_spec::Key;
@@ -129,22 +128,11 @@ fn compile_all(mut jobs: Vec<(&Kernel, &str)>, out_dir: &Path) -> Result<(), Str
     if jobs.is_empty() {
         return Ok(());
     }
-    let (compiler, jobs) = (Compiler::load().map_err(|error| error.to_string())?, Mutex::new(jobs));
-    let next = || jobs.lock().ok()?.pop();
-    let work = || {
-        std::iter::from_fn(next).try_for_each(|(kernel, arch)| {
-            let compiled = compiler.compile(&kernel.name, &kernel.source, arch).map_err(|error| error.to_string())?;
-            let path = out_dir.join(cubin_file(kernel, arch));
-            std::fs::write(&path, compiled.cubin)
-                .map_err(|error| format!("{} can't be written: {error}", path.display()))
-        })
-    };
-    let threads = std::env::var("NUM_JOBS").ok().and_then(|jobs| jobs.parse().ok()).unwrap_or(1usize).max(1);
-    std::thread::scope(|scope| {
-        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
-        workers
-            .into_iter()
-            .try_for_each(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    let compiler = Compiler::load().map_err(|error| error.to_string())?;
+    crate::jobs::run_all(jobs, |(kernel, arch)| {
+        let compiled = compiler.compile(&kernel.name, &kernel.source, arch).map_err(|error| error.to_string())?;
+        let path = out_dir.join(cubin_file(kernel, arch));
+        std::fs::write(&path, compiled.cubin).map_err(|error| format!("{} can't be written: {error}", path.display()))
     })
 }
 

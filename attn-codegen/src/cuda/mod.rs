@@ -1,7 +1,7 @@
 //! CUDA kernels.
 
 mod embed;
-mod expr;
+pub(crate) mod expr;
 mod packed;
 mod source;
 mod tiling;

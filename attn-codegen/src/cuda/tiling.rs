@@ -191,7 +191,7 @@ impl Tiling {
 
 /// What a variant asks of a tiling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Cost {
+pub(super) enum Cost {
     /// It changes no score and hides no key.
     Plain,
     /// It has a simple mask.
@@ -205,7 +205,7 @@ enum Cost {
 }
 
 impl Cost {
-    fn of(program: &Program) -> Self {
+    pub(super) fn of(program: &Program) -> Self {
         let (score, mask) = (program.score.as_ref(), program.mask.as_ref());
         let gathers = |expr: &Expr| {
             let nodes = expr.nodes().iter().zip(expr.variation());

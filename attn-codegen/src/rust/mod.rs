@@ -5,6 +5,8 @@ mod literal;
 mod rows;
 mod wrapper;
 
+use std::path::Path;
+
 use proc_macro2::{Ident, Span, TokenStream};
 use quote::quote;
 
@@ -17,9 +19,17 @@ use crate::cuda::Precompile;
 impl Spec {
     /// The self-contained module that the macros and [`Build`](crate::Build) give.
     pub fn module(&self, precompile: Option<Precompile<'_>>) -> Result<TokenStream, String> {
+        self.module_in(precompile, None)
+    }
+
+    pub(crate) fn module_in(
+        &self,
+        precompile: Option<Precompile<'_>>,
+        out_dir: Option<&Path>,
+    ) -> Result<TokenStream, String> {
         let entry = |key| Entry { key, specs: vec![self.name.clone()], missing_feature: None };
         let entries: Vec<Entry> = self.keys().into_iter().map(entry).collect();
-        let kernels = kernel_set(&entries, Cuda::Embed(precompile))?;
+        let kernels = kernel_set(&entries, Cuda::Embed(precompile), out_dir)?;
         Ok(self.module_with(quote! {
             /// This spec's kernels, for `Kernels::with`.
             pub static KERNELS: ::attnsmith::KernelSet = kernels::SET;

@@ -1,12 +1,14 @@
 //! Rows for the key table, with the kernels that they point to.
 
+use std::path::Path;
+
 use attn_spec::{Key, Variant};
 use proc_macro2::{Ident, TokenStream};
 use quote::{format_ident, quote};
 
 use super::literal::ToRust;
 use crate::cuda::{Embedding, Precompile};
-use crate::{cpu, cuda};
+use crate::{cpu, cuda, sycl};
 
 /// A key that some specs ask for.
 #[derive(Debug)]
@@ -27,16 +29,26 @@ pub enum Cuda<'a> {
 }
 
 /// A module `kernels` that holds the `SET` of these entries, its `TABLE`, and a function for each custom part.
-pub fn kernel_set(entries: &[Entry], cuda: Cuda<'_>) -> Result<TokenStream, String> {
+///
+/// A build script has an `out_dir`, for the back ends whose compilers it runs.
+pub fn kernel_set(entries: &[Entry], cuda: Cuda<'_>, out_dir: Option<&Path>) -> Result<TokenStream, String> {
     let (present, absent): (Vec<&Entry>, Vec<&Entry>) = entries.iter().partition(|e| e.missing_feature.is_none());
     let customs = entries.iter().filter_map(|entry| Some((&entry.specs, entry.key.variant.custom.as_deref()?)));
     let customs = distinct(customs.flat_map(|(specs, custom)| specs.iter().map(move |spec| (spec, custom))));
     // A score stage serves every type and dim.
     let variants = distinct(present.iter().map(|entry| &entry.key.variant));
     let cuda = cuda_module(&present, cuda)?;
+    let Embedding { items: sycl_items, rows: sycl_rows } = sycl::embed(&present, out_dir)?;
     let rows = present.iter().enumerate().map(|(row, Entry { key, specs, .. })| {
+        let sycl = &sycl_rows[row];
         let (stage, key, row) = (stage_name(&key.variant), key_function(key, &specs[0]), row.to_rust());
-        quote!(runtime::table::Row { specs: &[#(#specs),*], key: #key, cpu: cpu::#stage, cuda: cuda::ROWS[#row] })
+        quote!(runtime::table::Row {
+            specs: &[#(#specs),*],
+            key: #key,
+            cpu: cpu::#stage,
+            cuda: cuda::ROWS[#row],
+            sycl: #sycl,
+        })
     });
     let absent = absent.iter().map(|Entry { key, specs, missing_feature }| {
         let key = key_function(key, &specs[0]);
@@ -67,6 +79,7 @@ pub fn kernel_set(entries: &[Entry], cuda: Cuda<'_>) -> Result<TokenStream, Stri
             }
 
             #cuda
+            #sycl_items
         }
     })
 }

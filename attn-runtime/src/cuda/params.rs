@@ -8,8 +8,7 @@ use crate::call::{Call, Operand};
 use crate::plan::Problem;
 
 pub fn strided(tensor: Operand) -> Strided {
-    let [batch, head, row] = [tensor.batch, tensor.head, tensor.row].map(|stride| stride as i64);
-    Strided { address: tensor.address as u64, batch, head, row }
+    tensor.into()
 }
 
 /// Without keys, K, V and the parameters may be empty. A tiled kernel still takes one step, with all of it hidden.

@@ -27,7 +27,7 @@ pub fn family(cuda: &Cuda, problem: &Problem, own_obstacle: Option<&'static str>
 }
 
 /// What keeps a problem off the tensor cores.
-fn obstacle(problem: &Problem) -> Option<&'static str> {
+pub fn obstacle(problem: &Problem) -> Option<&'static str> {
     let shape = &problem.shape;
     if shape.dtype == DType::F32 {
         Some("the tensor-core kernels take f16 and bf16")
