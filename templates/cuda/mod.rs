@@ -1,3 +1,5 @@
+pub mod backward;
+
 templates!("cuda":
     "ampere.j2",
     "block_map.j2",
@@ -15,6 +17,14 @@ templates!("cuda":
     "hopper/schedule.j2",
     "hopper/shared.j2",
     "hopper/tiles.j2",
+    "int8/ampere.j2",
+    "int8/band.j2",
+    "int8/config.j2",
+    "int8/hopper.j2",
+    "int8/passes.j2",
+    "int8/rows.j2",
+    "int8/shared.j2",
+    "int8/wgmma.j2",
     "normalise.j2",
     "operations.j2",
     "packed/combine.j2",
@@ -23,6 +33,7 @@ templates!("cuda":
     "packed/epilogue.j2",
     "packed/latent.j2",
     "packed/work.j2",
+    "padded_tile.j2",
     "ptx/fragment.j2",
     "ptx/gather.j2",
     "ptx/scalar.j2",
@@ -34,6 +45,7 @@ templates!("cuda":
     "sequence.j2",
     "simple.j2",
     "softmax.j2",
+    "survey.j2",
     "types.j2",
     "weights.j2",
     "work.j2",

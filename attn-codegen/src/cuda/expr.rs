@@ -66,6 +66,11 @@ pub fn score(expr: &Expr, staged: Option<&Staged>) -> Function {
     Function { name: "score_of", returns: "f32", extra, lines }
 }
 
+/// How fast the score grows with the scaled product.
+pub fn slope(derivative: &Expr) -> Function {
+    Function { name: "slope_of", returns: "f32", extra: ", f32 score", lines: body(derivative) }
+}
+
 fn body(expr: &Expr) -> Vec<String> {
     (0..expr.nodes().len()).map(|id| line(expr, id)).chain([format!("return v{};", expr.root())]).collect()
 }

@@ -1,7 +1,10 @@
 //! CUDA kernels.
 
+mod backward;
 mod embed;
 pub(crate) mod expr;
+#[doc(hidden)]
+pub mod int8;
 mod packed;
 mod source;
 mod tiling;
@@ -79,5 +82,11 @@ pub fn rounded(key: &Key) -> Key {
 /// Every kernel that some GPU might run for `key`, fastest first.
 pub fn kernels(key: &Key) -> Vec<Kernel> {
     let key = &rounded(key);
+    if key.backward {
+        return backward::kernels(key);
+    }
+    if key.quant.is_some() {
+        return int8::tilings(key).iter().map(|tiling| int8::kernel(key, tiling)).collect();
+    }
     tilings(key).iter().map(|tiling| Kernel::new(key, tiling)).collect()
 }

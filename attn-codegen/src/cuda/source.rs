@@ -1,6 +1,6 @@
 //! Which fragments make up a kernel, and what they are told.
 
-use attn_spec::cuda::{self, Family, entry};
+use attn_spec::cuda::{self, CStruct, Family, Launch, entry};
 use attn_spec::ir::{TileRule, Var};
 use attn_spec::limits::MAX_RANK;
 use attn_spec::{Arg, DType, Key, Program, dropout, status};
@@ -39,11 +39,12 @@ const PIECES: &[&str] = &["packed/deal", "packed/epilogue", "packed/combine"];
 pub fn pieces(name: &str, key: &Key, program: &Program, tiling: &Tiling) -> Vec<(&'static str, String)> {
     let context = Context::new(name, key, program, tiling);
     let only = |wanted: bool, fragments: &'static [&'static str]| if wanted { fragments } else { &[] };
-    let tiled = [COMMON, TILED, only(context.has_map, &["block_map"]), only(context.gathered, GATHER)].concat();
+    let tiled =
+        [COMMON, TILED, only(context.has_map, &["survey", "block_map"]), only(context.gathered, GATHER)].concat();
     let packed = [PRELUDE, &["packed/work"], TILED, GATHER, PIECES].concat();
     let fragments = match tiling.launch().family {
         Family::Hopper => [&tiled, WGMMA, PRODUCER, only(context.optimistic, &["hopper/recompute"]), CONSUMER].concat(),
-        Family::Ampere => [&tiled[..], &["ptx/sm80", "ampere"]].concat(),
+        Family::Ampere => [&tiled[..], &["ptx/sm80", "padded_tile", "ampere"]].concat(),
         Family::Latent => [&packed, WGMMA, &["packed/latent"]].concat(),
         Family::Decode => [&packed[..], &["ptx/sm80", "packed/decode"]].concat(),
         Family::Simple => {
@@ -60,7 +61,7 @@ pub(super) struct Context {
     dtype: String,
     kv_dtype: String,
     /// Of the tensor cores' inputs.
-    pub(super) operand: String,
+    pub operand: String,
     fp8: bool,
     latent: bool,
     gathered: bool,
@@ -71,7 +72,7 @@ pub(super) struct Context {
     paged: bool,
     sparse: bool,
     dropout: Option<Dropout>,
-    constants: Vec<(&'static str, u32)>,
+    pub constants: Vec<(&'static str, u32)>,
     structs: Vec<Struct>,
     arg_rank: usize,
     arg_bytes: usize,
@@ -87,7 +88,7 @@ pub(super) struct Context {
     has_map: bool,
     has_sinks: bool,
     staged: Option<Staged>,
-    products: Vec<Product>,
+    pub products: Vec<Product>,
     registers: Option<Registers>,
     holds_q: bool,
     prefetch_q: bool,
@@ -138,19 +139,20 @@ impl Dropout {
 }
 
 /// One shape of `wgmma`.
-#[derive(Serialize)]
-struct Product {
-    name: &'static str,
-    columns: u32,
-    from_registers: bool,
-    transposed: bool,
+#[derive(Default, Serialize)]
+pub(super) struct Product {
+    pub name: &'static str,
+    pub columns: u32,
+    pub from_registers: bool,
+    pub left_transposed: bool,
+    pub transposed: bool,
 }
 
 impl Product {
     fn all(tiling: &Tiling, held_dim: u32) -> Vec<Self> {
         let keys =
-            |from_registers| Self { name: "multiply_keys", columns: tiling.keys, from_registers, transposed: false };
-        let values = Self { name: "multiply_values", columns: tiling.v_dim, from_registers: true, transposed: true };
+            |from_registers| Self { name: "multiply_keys", columns: tiling.keys, from_registers, ..Self::default() };
+        let values = Self { name: "multiply_values", columns: tiling.v_dim, transposed: true, ..keys(true) };
         [keys(false)].into_iter().chain((held_dim > 0).then(|| keys(true))).chain([values]).collect()
     }
 }
@@ -164,7 +166,20 @@ struct Registers {
 
 impl Context {
     pub(super) fn new(name: &str, key: &Key, program: &Program, tiling: &Tiling) -> Self {
-        let launch = tiling.launch();
+        let mut context = Self::of_launch(name, key, program, tiling.launch(), [tiling.qk_dim, tiling.v_dim]);
+        context.constants.push(("SIDES", tiling.sides()));
+        match tiling.pipeline {
+            Pipeline::Hopper(hopper) => context.add_hopper(tiling, hopper),
+            Pipeline::Ampere { bands } => context.constants.push(("BANDS", bands)),
+            Pipeline::Latent(latent) => context.add_latent(tiling, latent),
+            Pipeline::Decode(decode) => context.constants.push(("STAGES", decode.stages)),
+            Pipeline::Simple => {}
+        }
+        context
+    }
+
+    /// What the kernels of every pass are told.
+    pub(super) fn of_launch(name: &str, key: &Key, program: &Program, launch: Launch, dims: [u32; 2]) -> Self {
         let interleaved = launch.family == Family::Decode && key.storage.fp8.is_some();
         let mut context = Self {
             name: name.to_owned(),
@@ -181,12 +196,11 @@ impl Context {
             sparse: key.storage.sparse,
             dropout: program.dropout.then(Dropout::new),
             constants: vec![
-                ("QK_DIM", tiling.qk_dim),
-                ("V_DIM", tiling.v_dim),
+                ("QK_DIM", dims[0]),
+                ("V_DIM", dims[1]),
                 ("SLICES", launch.slices),
-                ("SIDES", tiling.sides()),
-                ("ROWS", tiling.rows),
-                ("KEYS", tiling.keys),
+                ("ROWS", launch.rows),
+                ("KEYS", launch.keys),
                 ("THREADS", launch.threads),
                 ("SHARED_BYTES", launch.shared_bytes),
                 ("SLOTS", program.slots.len().max(1) as u32),
@@ -194,7 +208,6 @@ impl Context {
                 ("PREPARE_THREADS", cuda::PREPARE_THREADS),
                 ("MAP_THREADS", cuda::MAP_THREADS),
             ],
-            structs: cuda::STRUCTS.iter().map(|s| Struct { name: s.name, fields: s.fields, bytes: s.bytes }).collect(),
             arg_rank: MAX_RANK,
             arg_bytes: size_of::<Arg>(),
             tiled: launch.family != Family::Simple,
@@ -204,24 +217,23 @@ impl Context {
             ..Self::default()
         };
         context.constants.extend(status::ALL.map(|(bit, name, _)| (name, bit as u32)));
-        context.add_expressions(program, launch.family);
+        context.declare(cuda::STRUCTS);
+        context.add_expressions(program, launch.family, key.backward);
         if launch.family.is_packed() {
             context.constants.push(("COMBINE_THREADS", cuda::COMBINE_THREADS));
             context.constants.extend(key.storage.latent.then_some(("LATENT_DIM", key.v_dim as u32)));
         }
-        match tiling.pipeline {
-            Pipeline::Hopper(hopper) => context.add_hopper(tiling, hopper),
-            Pipeline::Ampere { bands } => context.constants.push(("BANDS", bands)),
-            Pipeline::Latent(latent) => context.add_latent(tiling, latent),
-            Pipeline::Decode(decode) => context.constants.push(("STAGES", decode.stages)),
-            Pipeline::Simple => {}
-        }
         context
     }
 
-    fn add_expressions(&mut self, program: &Program, family: Family) {
+    pub(super) fn declare(&mut self, structs: &[CStruct]) {
+        self.structs.extend(structs.iter().map(|s| Struct { name: s.name, fields: s.fields, bytes: s.bytes }));
+    }
+
+    fn add_expressions(&mut self, program: &Program, family: Family, backward: bool) {
+        self.functions.extend(program.derivative.as_ref().filter(|_| backward).map(expr::slope));
         if let Some(score) = &program.score {
-            self.staged = Staged::find(score).filter(|_| self.tiled && !family.is_packed());
+            self.staged = Staged::find(score).filter(|_| self.tiled && !family.is_packed() && !backward);
             self.functions.extend(self.staged.as_ref().map(|staged| staged.row(score)));
             self.functions.push(expr::score(score, self.staged.as_ref()));
         }

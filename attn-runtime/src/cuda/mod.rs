@@ -1,7 +1,9 @@
 //! The CUDA back end.
 
+mod backward;
 mod card;
 mod forward;
+mod int8;
 mod loader;
 mod memory;
 mod module;
@@ -109,6 +111,8 @@ impl Device for Cuda {
 /// What a plan launches.
 pub enum Kernels {
     Forward(forward::Kernels),
+    Backward(backward::Kernels),
+    Int8(int8::Kernels),
 }
 
 impl Backend for Cuda {
@@ -151,9 +155,13 @@ impl Backend for Cuda {
     }
 
     fn select(&self, table: &Table, problem: &Problem) -> Result<Selection<Kernels>> {
-        let unbuilt = ["int8", "backward"];
-        problem.require("CUDA", |word| !unbuilt.iter().any(|start| word.starts_with(start)))?;
-        Ok(forward::select(self, table, problem)?.map(Kernels::Forward))
+        Ok(if problem.key.backward {
+            backward::select(self, table, problem)?.map(Kernels::Backward)
+        } else if problem.key.quant.is_some() {
+            int8::select(self, table, problem)?.map(Kernels::Int8)
+        } else {
+            forward::select(self, table, problem)?.map(Kernels::Forward)
+        })
     }
 
     unsafe fn launch(&self, kernels: &Kernels, problem: &Problem, call: &Call, uses: Uses<'_>) -> Result<()> {
@@ -161,6 +169,8 @@ impl Backend for Cuda {
         self.enqueue(uses, || unsafe {
             match kernels {
                 Kernels::Forward(kernels) => kernels.launch(self, problem, call),
+                Kernels::Backward(kernels) => kernels.launch(self, problem, call),
+                Kernels::Int8(kernels) => kernels.launch(self, problem, call),
             }
         })
     }

@@ -55,8 +55,7 @@ impl Scratch {
     pub fn new(shape: &Shape, launch: Launch, map: Option<&MapReads>, multiprocessors: u32) -> Result<Self> {
         let (extent, blocks) = (Extent::of(shape, launch)?, shape.kv_len.div_ceil(launch.keys as usize));
         let map_offset = ORDER_OFFSET + if shape.is_ragged() { 8 * (shape.batch + 1) } else { 0 };
-        // A plan serves tensors of any broadcast, so it has room for the largest map.
-        let map_bytes = map.map_or(0, |map| blocks * map.sizes(shape, extent, None).iter().product::<usize>());
+        let map_bytes = map.map_or(0, |map| map.bytes(shape, extent, blocks));
         // Two rounds pair long work with short by themselves, and clearing a counter would cost more than it gains.
         let persistent = launch.family == Family::Hopper;
         let has_counter = persistent && extent.works > 2 * multiprocessors;
@@ -88,14 +87,7 @@ impl Scratch {
 
     /// The block map of this call, and its number of entries.
     pub fn map(&self, reads: &MapReads, shape: &Shape, call: &Call) -> (Strided, usize) {
-        let (mut strides, mut entries) = ([0; 3], self.blocks);
-        for (stride, size) in strides.iter_mut().zip(reads.sizes(shape, self.extent, Some(call))) {
-            *stride = entries as i64;
-            entries *= size;
-        }
-        let varies = reads.varies(shape, Some(call));
-        let [row, head, batch] = std::array::from_fn(|axis| if varies[axis] { strides[axis] } else { 0 });
-        (Strided { address: (call.workspace + self.map_offset) as u64, batch, head, row }, entries)
+        reads.locate(shape, self.extent, self.blocks, call, self.map_offset)
     }
 }
 
@@ -116,6 +108,23 @@ impl MapReads {
             }
         }
         Self { uses }
+    }
+
+    /// Of a map with rows of `blocks` entries. A plan serves tensors of any broadcast, so it is the largest.
+    pub fn bytes(&self, shape: &Shape, extent: Extent, blocks: usize) -> usize {
+        blocks * self.sizes(shape, extent, None).iter().product::<usize>()
+    }
+
+    /// The map of this call at `offset` in its workspace, and its number of entries.
+    pub fn locate(&self, shape: &Shape, extent: Extent, blocks: usize, call: &Call, offset: usize) -> (Strided, usize) {
+        let (mut strides, mut entries) = ([0; 3], blocks);
+        for (stride, size) in strides.iter_mut().zip(self.sizes(shape, extent, Some(call))) {
+            *stride = entries as i64;
+            entries *= size;
+        }
+        let varies = self.varies(shape, Some(call));
+        let [row, head, batch] = std::array::from_fn(|axis| if varies[axis] { strides[axis] } else { 0 });
+        (Strided { address: (call.workspace + offset) as u64, batch, head, row }, entries)
     }
 
     /// Whether entries differ between tiles, between heads and between sequences. Without a call, whether they could.

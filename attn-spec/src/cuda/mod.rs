@@ -1,5 +1,7 @@
 //! What a generated CUDA kernel and its launcher agree on.
 
+pub mod backward;
+pub mod int8;
 mod params;
 
 pub(crate) use params::shared_structs;

@@ -22,7 +22,7 @@ macro_rules! shared_structs {
         )*
 
         /// Every shared struct, each after those that it holds.
-        pub const STRUCTS: &[CStruct] = &[$(CStruct {
+        pub const STRUCTS: &[$crate::cuda::CStruct] = &[$($crate::cuda::CStruct {
             name: stringify!($name),
             fields: &[$((stringify!($ty), stringify!($field))),*],
             bytes: size_of::<$name>(),
