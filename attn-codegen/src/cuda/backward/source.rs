@@ -77,7 +77,7 @@ impl Context {
         common.constants.extend([("K_WIDTH", k_width), ("V_WIDTH", v_width), ("RECORD_BYTES", tiling.record_bytes())]);
         common.constants.extend([("PASS_THREADS", PASS_THREADS), ("ADDERS", ADDERS)]);
         if let Pipeline::Hopper { stages, .. } = tiling.pipeline {
-            common.constants.extend([("STAGES", stages), ("PRODUCER_REGISTERS", 40), ("CONSUMER_REGISTERS", 232)]);
+            common.constants.push(("STAGES", stages));
             let adds =
                 |name, columns| Product { name, columns, from_registers: true, transposed: true, ..Product::default() };
             common.products = vec![
