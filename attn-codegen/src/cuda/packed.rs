@@ -5,8 +5,8 @@ use attn_spec::cuda::{PANEL, SHARED_SM86, fits_latent_kernel};
 
 use super::tiling::{Pipeline, Tiling};
 
-/// The deal, the pieces of work and the barriers, rounded up to the tiles' alignment.
-const LATENT_BOOKKEEPING: u32 = 1024;
+/// The keys' addresses, the rows' factors, the deal, the pieces of work and the barriers, rounded up to the tiles' alignment.
+const LATENT_BOOKKEEPING: u32 = 7168;
 
 /// The pipeline of a warp of a decode kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,10 +39,9 @@ impl Decode {
 impl Latent {
     pub(super) fn shared_bytes(self, tiling: &Tiling) -> u32 {
         let channels = 2 * tiling.v_dim + PANEL;
-        // Each of the scorer's threads hands over two factors with its weights, and two more for each of two pieces.
-        let factors = 128 * 8;
-        let stage = tiling.keys * (channels + tiling.rows) * 2 + factors;
-        tiling.rows * (channels - self.held_dim) * 2 + self.stages * stage + 2 * factors + LATENT_BOOKKEEPING
+        let weights = (self.stages * tiling.keys).next_multiple_of(PANEL);
+        2 * (tiling.rows * (channels - self.held_dim + weights) + self.stages * tiling.keys * channels)
+            + LATENT_BOOKKEEPING
     }
 }
 

@@ -149,10 +149,10 @@ pub(super) struct Product {
 }
 
 impl Product {
-    fn all(tiling: &Tiling, held_dim: u32) -> Vec<Self> {
+    fn all(tiling: &Tiling, held_dim: u32, holds_weights: bool) -> Vec<Self> {
         let keys =
             |from_registers| Self { name: "multiply_keys", columns: tiling.keys, from_registers, ..Self::default() };
-        let values = Self { name: "multiply_values", columns: tiling.v_dim, transposed: true, ..keys(true) };
+        let values = Self { name: "multiply_values", columns: tiling.v_dim, transposed: true, ..keys(holds_weights) };
         [keys(false)].into_iter().chain((held_dim > 0).then(|| keys(true))).chain([values]).collect()
     }
 }
@@ -242,8 +242,8 @@ impl Context {
             return self.functions.push(expr::predicate("visible", mask));
         }
         let rule = TileRule::new(mask);
-        // A packed tile has no one head, and listed keys are in no order.
-        self.has_intervals = !(self.sparse || family.is_packed() && rule.ruled.reads(Var::Head));
+        // A packed tile has no one head.
+        self.has_intervals = !(family.is_packed() && rule.ruled.reads(Var::Head));
         if self.has_intervals {
             let rules = [("possibly_visible", &rule.possibly), ("always_visible", &rule.always)];
             self.functions.extend(rules.map(|(name, rule)| expr::predicate(name, rule)));
@@ -255,7 +255,8 @@ impl Context {
 
     fn add_latent(&mut self, tiling: &Tiling, Latent { stages, held_dim }: Latent) {
         self.constants.extend([("STAGES", stages), ("HELD_DIM", held_dim)]);
-        self.products = Product::all(tiling, held_dim);
+        // The mixers have no registers to spare for the weights.
+        self.products = Product::all(tiling, held_dim, false);
         // The scorer, and each mixer.
         self.registers = Some(Registers { producer: 184, consumer: 160 });
     }
@@ -266,7 +267,7 @@ impl Context {
         let consumers = sides * tiling.rows / 64;
         self.constants.extend([("CONSUMERS", consumers), ("Q_STAGES", q), ("K_STAGES", k), ("V_STAGES", v)]);
         self.constants.extend([("PART_DIM", part_dim), ("HELD_DIM", held_dim), ("EARLY_KEYS", early_keys)]);
-        self.products = Product::all(tiling, held_dim);
+        self.products = Product::all(tiling, held_dim, true);
         self.registers = match consumers {
             2 => Some(Registers { producer: 40, consumer: 232 }),
             3 => Some(Registers { producer: 32, consumer: 160 }),
