@@ -1,6 +1,6 @@
 //! What the backward pass's kernels and their launcher agree on.
 
-use super::{CStruct, Strided, shared_structs};
+use super::{Strided, shared_structs};
 
 /// The symbols of a module, besides [`MAIN`](super::entry::MAIN) and [`MAP`](super::entry::MAP).
 pub mod pass {
