@@ -12,7 +12,7 @@ use crate::{Result, View, ViewMut};
 #[must_use]
 pub struct Compression {
     pub(crate) keep: usize,
-    recent: usize,
+    pub(crate) recent: usize,
     pool: usize,
     average: bool,
 }

@@ -19,8 +19,8 @@ use std::sync::Arc;
 
 pub use append::{Append, Destination, Rope, Rotate};
 use attn_spec::steps::{self as raw, Work};
-pub(crate) use bind::StepKernels;
 use bind::{Bind, Binder};
+pub(crate) use bind::{StepKernels, require_slots};
 pub use compress::{Compact, Compression, SelectKeys};
 pub use merge::{Merge, Partial};
 pub use project::{Project, ProjectAppend};

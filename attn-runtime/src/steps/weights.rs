@@ -1,6 +1,7 @@
 //! Quantised weights of a projection.
 
 use attn_spec::DType;
+use attn_spec::limits::MAX_LEN;
 use attn_spec::steps::{self as raw, Array, INT4_BLOCKS, INT4_ZERO};
 use half::f16;
 
@@ -58,6 +59,11 @@ impl<'a, D> Weights<'a, D> {
             Some(scales) => (scales.list(rows)?, 0),
             None => (Array::default(), 0),
         };
+        let is_near = |array: &Array| array.row <= MAX_LEN as i64;
+        ensure!(
+            is_near(&weights) && is_near(&scales),
+            "the rows of `codes` and `scales` can be at most {MAX_LEN} elements apart"
+        );
         let bias = self.bias.map(|bias| binder.read("bias", bias).of(FLOATS)?.list(rows)).transpose()?;
         Ok(raw::Project { weights, scales, block, bias: bias.unwrap_or_default(), ..step })
     }
