@@ -4,6 +4,8 @@
 //! step's comment says, and ORs a [bit](crate::status) into the `i32` at `status`, unless that address is 0.
 //! Arithmetic is in f32, with one rounding at the end.
 
+pub mod cuda;
+
 use crate::DType;
 use crate::cuda::{CStruct, shared_structs};
 
