@@ -7,7 +7,7 @@
 pub mod cuda;
 
 use crate::DType;
-use crate::cuda::{CStruct, shared_structs};
+use crate::cuda::shared_structs;
 
 /// The types that an [`Array`] can have. Its `code` is the place in this list.
 pub const DTYPES: [DType; 8] =
