@@ -10,7 +10,9 @@ pub struct Kernels(Table);
 impl Kernels {
     /// The kernels of the shipped specs, for the head dims that the Cargo features name.
     pub fn builtin() -> Self {
-        Self(crate::specs::kernels::TABLE.clone())
+        let mut table = crate::specs::kernels::TABLE.clone();
+        table.cuda_steps = crate::__private::CUDA_STEPS;
+        Self(table)
     }
 
     /// Adds the kernels of your own specs.

@@ -38,7 +38,6 @@ mod kernels;
 pub use attn_runtime::Packing;
 #[cfg(feature = "sycl")]
 pub use attn_runtime::Sycl;
-pub use attn_runtime::steps;
 pub use attn_runtime::table::KernelSet;
 pub use attn_runtime::{
     Argument, BackwardPlan, Cpu, Device, E4M3, E5M2, Element, Error, ErrorKind, Gradients, Inputs, Options, Outputs,
@@ -46,6 +45,7 @@ pub use attn_runtime::{
 };
 #[cfg(feature = "cuda")]
 pub use attn_runtime::{Cuda, cudarc};
+pub use attn_runtime::{cache, steps};
 pub use attn_spec::{Align, DType, Implementation, Layout, PvAccum, QkQuant, UnknownName};
 pub use half::{bf16, f16};
 pub use kernels::Kernels;
@@ -126,6 +126,7 @@ pub mod __private {
     pub use crate::__if_cuda as if_cuda;
 
     include!(concat!(env!("OUT_DIR"), "/cpu_loops.rs"));
+    include!(concat!(env!("OUT_DIR"), "/cuda_steps.rs"));
 }
 
 /// Keeps one of two lists of items. A `cfg` in generated code would see the user's features, not this crate's.

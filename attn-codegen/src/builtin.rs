@@ -1,9 +1,11 @@
 //! The build of attnsmith's own key table, in which specs share their kernels.
 
 use attn_spec::Key;
+use proc_macro2::TokenStream;
 use quote::quote;
 
 use crate::build::{Output, check_budget, read_specs};
+use crate::cuda::{Embedding, embed_rows, steps};
 use crate::rust::{Cuda, Entry, kernel_set};
 use crate::{BuildError, Spec, cpu};
 
@@ -20,7 +22,7 @@ pub struct Builtin<'a> {
 }
 
 impl Builtin<'_> {
-    /// Writes `specs.rs` and `cpu_loops.rs` to `OUT_DIR`, or reports the mistakes to Cargo and ends the process.
+    /// Writes `specs.rs`, `cuda_steps.rs` and `cpu_loops.rs` to `OUT_DIR`, or reports the mistakes to Cargo and ends the process.
     pub fn run(self) {
         self.try_run().unwrap_or_else(|error| error.exit());
     }
@@ -35,6 +37,7 @@ impl Builtin<'_> {
         let modules = specs.iter().map(|spec| spec.module_with(quote! { use super::kernels; }));
         // Without a head-dim feature there are no rows to use the kernels' list.
         output.write("specs.rs", quote!(#(#modules)* #[allow(dead_code)] pub(crate) #kernels))?;
+        output.write("cuda_steps.rs", cuda_steps(cuda).map_err(BuildError)?)?;
         let loops = cpu::loops(&self.head_dims());
         output
             .write("cpu_loops.rs", quote!(pub static CPU_LOOPS: &::attnsmith::__private::runtime::cpu::Loops = #loops;))
@@ -69,4 +72,13 @@ fn features_of(key: &Key) -> impl Iterator<Item = String> {
     let trains = key.backward || key.variant.features.dropout;
     let others = [("backward", trains), ("quant", key.quant.is_some()), ("sparse", key.storage.sparse)];
     [dim].into_iter().chain(others.into_iter().filter(|(_, needed)| *needed).map(|(name, _)| name.to_owned()))
+}
+
+/// The module of the steps around attention, or none.
+fn cuda_steps(cuda: Cuda<'_>) -> Result<TokenStream, String> {
+    let Embedding { items, rows } = match cuda {
+        Cuda::Embed(precompile) => embed_rows(&[vec![steps::module()]], precompile)?,
+        Cuda::Omit => embed_rows(&[Vec::new()], None)?,
+    };
+    Ok(quote!(#items pub static CUDA_STEPS: &[::attnsmith::__private::spec::cuda::Embedded] = #(#rows)*;))
 }

@@ -49,6 +49,20 @@ pub trait Backend {
     /// Each source must be readable and each destination writable, and they must not overlap.
     unsafe fn copy(&self, copies: &[(usize, usize, usize)], uses: Uses<'_>) -> Result<()>;
 
+    /// Enqueues a copy from the host. `bytes` is not empty, and is not read after this returns.
+    ///
+    /// # Safety
+    /// As many bytes at `to` must be writable on this device.
+    unsafe fn overwrite(&self, to: usize, bytes: &[u8], uses: Uses<'_>) -> Result<()>
+    where
+        Self: Device,
+    {
+        let staged = self.upload(bytes)?;
+        // SAFETY: the source is new, has these bytes and outlives the copy. The caller vouches for the destination.
+        unsafe { self.copy(&[(Self::share(&staged).0, to, bytes.len())], uses)? };
+        self.synchronize()
+    }
+
     /// Chooses, and if need be compiles, the kernels for a problem.
     fn select(&self, table: &Table, problem: &Problem) -> Result<Selection<Self::Kernels>>;
 

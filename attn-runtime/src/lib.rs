@@ -4,6 +4,7 @@
 
 mod backward;
 mod bind;
+pub mod cache;
 mod call;
 mod copy;
 pub mod cpu;

@@ -45,6 +45,8 @@ pub struct KernelSet {
 pub struct Table {
     /// The CPU's matrix loops, which every variant shares.
     pub cpu_loops: &'static cpu::Loops,
+    /// The one module of the steps around attention. Empty without the `cuda` feature.
+    pub cuda_steps: &'static [Embedded],
     rows: Vec<(Key, &'static Row)>,
     absent: Vec<&'static Absent>,
 }
@@ -52,7 +54,7 @@ pub struct Table {
 impl Table {
     /// A table without rows.
     pub fn new(cpu_loops: &'static cpu::Loops) -> Self {
-        Self { cpu_loops, rows: Vec::new(), absent: Vec::new() }
+        Self { cpu_loops, cuda_steps: &[], rows: Vec::new(), absent: Vec::new() }
     }
 
     /// Adds rows. Kernels follow from their key alone, so a key that is already there is not a conflict.

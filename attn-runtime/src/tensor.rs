@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use attn_spec::DType;
 
-use crate::device::OwnerMut;
+use crate::device::{OwnerMut, Uses};
 use crate::error::ensure;
 use crate::geometry::{Geometry, element_count};
 use crate::{Device, Element, Error, ErrorKind, Result, Untyped, View, ViewMut};
@@ -27,6 +27,25 @@ impl<D: Device, T: Element> Tensor<D, T> {
     /// A copy of `data`.
     pub fn from_slice(device: &D, data: &[T], shape: &[usize]) -> Result<Self> {
         Tensor::from_bytes(device, T::DTYPE, bytemuck::cast_slice(data), shape)?.typed()
+    }
+
+    /// Replaces the elements, after the work enqueued so far. The tensor doesn't move, so a captured graph sees them.
+    pub fn copy_from_slice(&mut self, data: &[T]) -> Result<()> {
+        Geometry::contiguous(self.geometry.address, data.len(), T::DTYPE, self.shape())?;
+        self.copy_to_start(data)
+    }
+
+    /// Replaces the first elements.
+    pub(crate) fn copy_to_start(&mut self, data: &[T]) -> Result<()> {
+        assert!(data.len() <= self.geometry.span());
+        let ((address, owner), mut uses) = (D::lend(&mut self.storage), Uses::default());
+        uses.writes.push(owner);
+        // SAFETY: the storage is borrowed, and has at least as many bytes.
+        if data.is_empty() {
+            Ok(())
+        } else {
+            unsafe { self.device.overwrite(address, bytemuck::cast_slice(data), uses) }
+        }
     }
 
     /// The elements, once the work enqueued so far has finished.

@@ -31,7 +31,11 @@ pub struct Embedding {
 
 /// Generates, and with `precompile` also compiles, the kernels of `keys`.
 pub fn embed(keys: &[Key], precompile: Option<Precompile<'_>>) -> Result<Embedding, String> {
-    let rows: Vec<Vec<Kernel>> = keys.iter().map(kernels).collect();
+    embed_rows(&keys.iter().map(kernels).collect::<Vec<_>>(), precompile)
+}
+
+/// As [`embed`], for kernels that have been generated.
+pub fn embed_rows(rows: &[Vec<Kernel>], precompile: Option<Precompile<'_>>) -> Result<Embedding, String> {
     let archs = precompile.map_or(Ok(Vec::new()), |precompile| parse_archs(precompile.archs))?;
     let wanted = |row: &[Kernel]| archs.iter().flat_map(|arch| used_on(row, arch).map(move |at| (at, arch))).collect();
     let wanted: Vec<Vec<(usize, &String)>> = rows.iter().map(|row| wanted(row)).collect();

@@ -7,11 +7,12 @@ pub(crate) mod expr;
 pub mod int8;
 mod packed;
 mod source;
+pub mod steps;
 mod tiling;
 
 use attn_spec::Key;
 use attn_spec::cuda::{Family, Launch, SHARED_SM86};
-pub use embed::{Embedding, Precompile, embed};
+pub use embed::{Embedding, Precompile, embed, embed_rows};
 pub use packed::{Decode, Latent};
 pub use tiling::{Hopper, Pipeline, Tiling};
 

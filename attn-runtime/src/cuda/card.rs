@@ -30,6 +30,7 @@ pub struct Card {
     /// The most that a thread block can have.
     pub shared_bytes: u32,
     pub modules: Modules,
+    pub steps: super::steps::Loaded,
 }
 
 impl Card {
@@ -49,6 +50,7 @@ impl Card {
             multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             modules: Modules::default(),
+            steps: Default::default(),
             context,
         })
     }

@@ -50,9 +50,12 @@ impl Card {
         if let Some(module) = &*slot {
             return Ok(module.clone());
         }
-        let code = code()?;
+        Ok(slot.insert(Arc::new(self.load(code()?)?)).clone())
+    }
+
+    pub fn load(&self, code: Code) -> Result<Module> {
         let cubin = self.cubin(&code)?;
-        Ok(slot.insert(Arc::new(Module::load(&self.context, code, &cubin)?)).clone())
+        Module::load(&self.context, code, &cubin)
     }
 
     /// The embedded machine code that suits this card best.

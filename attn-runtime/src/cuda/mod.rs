@@ -12,20 +12,23 @@ mod packed;
 mod params;
 mod scratch;
 mod select;
+mod steps;
 mod tensor_map;
 mod tiled;
 
 use std::fmt;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaStream, DriverError, result};
+use cudarc::driver::{CudaStream, DriverError, result, sys};
 pub use memory::{Buffer, Lent};
 
 use self::card::Card;
 use self::memory::Storage;
 use crate::call::Call;
 use crate::device::{Backend, Owner, OwnerMut, Selection, Uses};
+use crate::error::ensure;
 use crate::plan::Problem;
+use crate::steps::StepKernels;
 use crate::table::Table;
 use crate::{Device, Error, ErrorKind, Result};
 
@@ -152,6 +155,26 @@ impl Backend for Cuda {
             unsafe { result::memcpy_dtod_async(to as u64, from as u64, bytes, self.stream.cu_stream()) }
         };
         self.enqueue(uses, || copies.iter().filter(|copy| copy.2 > 0).try_for_each(copy).during("copying on the GPU"))
+    }
+
+    unsafe fn overwrite(&self, to: usize, bytes: &[u8], uses: Uses<'_>) -> Result<()> {
+        let what = "copying to the GPU";
+        self.enqueue(uses, || {
+            let is_live =
+                self.stream.capture_status().during(what)? == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+            ensure!(
+                is_live,
+                "a copy from the host can't be captured in a graph; make it before the capture, or between replays"
+            );
+            // The caller's bytes may be pinned, and then the copy would outlast their borrow.
+            let pageable = bytes.to_vec();
+            // SAFETY: the caller vouches for the destination, and the driver stages pageable memory before it returns.
+            unsafe { result::memcpy_htod_async(to as u64, &pageable, self.stream.cu_stream()) }.during(what)
+        })
+    }
+
+    fn steps(&self, table: &Table) -> Result<Arc<dyn StepKernels<Self>>> {
+        steps::load(self, table)
     }
 
     fn select(&self, table: &Table, problem: &Problem) -> Result<Selection<Kernels>> {
