@@ -1,12 +1,11 @@
 //! The description of one call.
 
-use std::fmt;
-
 use anyhow::{Result, ensure};
 use attn_spec::Key;
-use attnsmith::{Align, DType, Layout, Options};
+use attnsmith::{Align, DType, Layout, Options, PvAccum, QkQuant};
 
 use crate::custom::CustomVariant;
+use crate::features::{Backward, Dropout, Fp8, Int8, Latent, Pages, Scales, Sparse};
 use crate::masks::{Mask, Pattern};
 use crate::memory::Strides;
 
@@ -22,6 +21,14 @@ pub enum Values {
     Rising(f32),
     /// V is in [0.5, 1.5], so rounding errors in a long sum don't cancel.
     PositiveV,
+    /// Key `j` has value 1 in channel `j` and 0 in the others, so the output shows the weights.
+    IdentityV,
+    /// A few channels of K lie far from 0 for every key, and a few of V are large, as in real models.
+    Outliers,
+    /// Whole rows, runs of rows and channels are 0, in all three.
+    Zeros,
+    /// Runs of queries and keys differ in magnitude, so that finer groups of scales are more accurate.
+    Uneven,
 }
 
 /// How each tensor lies in memory.
@@ -31,7 +38,10 @@ pub struct Memory {
     pub k: Strides,
     pub v: Strides,
     pub out: Strides,
-    /// The LSE and the weights.
+    pub grad_out: Strides,
+    /// Of Q, K and V.
+    pub grads: Strides,
+    /// The LSE, its gradient, the weights and the keys' mass.
     pub stats: Strides,
     /// The mask and the key padding.
     pub mask: Strides,
@@ -39,7 +49,16 @@ pub struct Memory {
 
 impl Memory {
     pub fn all(strides: Strides) -> Self {
-        Self { q: strides, k: strides, v: strides, out: strides, stats: strides, mask: strides }
+        Self {
+            q: strides,
+            k: strides,
+            v: strides,
+            out: strides,
+            grad_out: strides,
+            grads: strides,
+            stats: strides,
+            mask: strides,
+        }
     }
 }
 
@@ -68,6 +87,17 @@ pub struct Case {
     pub mask: Option<Mask>,
     pub true_hides: bool,
     pub custom: Option<&'static CustomVariant>,
+    pub tree: bool,
+    pub pages: Option<Pages>,
+    pub fp8: Option<Fp8>,
+    pub latent: Option<Latent>,
+    pub sparse: Option<Sparse>,
+    pub int8: Option<Int8>,
+    pub dropout: Option<Dropout>,
+    pub backward: Option<Backward>,
+    pub invariant: bool,
+    pub key_mass: Option<usize>,
+    /// Whether the outputs have the LSE, and the status word.
     pub lse: bool,
     pub probs: bool,
     pub values: Values,
@@ -99,6 +129,16 @@ impl Case {
             mask: None,
             true_hides: false,
             custom: None,
+            tree: false,
+            pages: None,
+            fp8: None,
+            latent: None,
+            sparse: None,
+            int8: None,
+            dropout: None,
+            backward: None,
+            invariant: false,
+            key_mass: None,
             lse: true,
             probs: false,
             values: Values::Random,
@@ -109,7 +149,7 @@ impl Case {
     /// A call that the key's kernels serve.
     pub fn of_key(key: &Key) -> Result<Self> {
         ensure!(key.variant.custom.is_none(), "the reference has no closure for the expressions of `{key}`");
-        let features = key.variant.features;
+        let (features, storage) = (key.variant.features, key.storage);
         Ok(Self {
             v_dim: key.v_dim,
             causal: features.causal,
@@ -121,6 +161,14 @@ impl Case {
             key_padding: features.key_padding.then_some(Pattern::Scattered),
             mask: features.mask.map(|dtype| Mask::new(dtype, Pattern::Scattered, "b1qk")),
             true_hides: features.true_hides,
+            tree: features.tree_mask,
+            pages: storage.paged.then_some(Pages { size: 16, spare: 1 }),
+            fp8: storage.fp8.map(|dtype| Fp8 { dtype, scales: Scales::One }),
+            latent: storage.latent.then_some(Latent::Joined),
+            sparse: storage.sparse.then_some(Sparse { top_k: 70, block: 1, per_head: false }),
+            int8: key.quant.map(|it| Int8 { qk: it.qk, pv: it.pv_dtype, accum: it.pv_accum, smooth_k: true }),
+            dropout: features.dropout.then(|| Dropout::new(0.2)),
+            backward: key.backward.then(Backward::default),
             ..Self::new(key.dtype, key.qk_dim)
         })
     }
@@ -153,6 +201,47 @@ impl Case {
         Self { memory, ..self.clone() }
     }
 
+    pub fn layout(&self, layout: Layout) -> Self {
+        Self { layout, ..self.clone() }
+    }
+
+    pub fn window(&self, keys: usize) -> Self {
+        Self { window_left: Some(keys), ..self.clone() }
+    }
+
+    pub fn paged(&self, size: usize) -> Self {
+        Self { pages: Some(Pages { size, spare: 2 }), ..self.clone() }
+    }
+
+    pub fn fp8(&self, dtype: DType, scales: Scales) -> Self {
+        Self { fp8: Some(Fp8 { dtype, scales }), ..self.clone() }
+    }
+
+    pub fn latent(&self, v_dim: usize, latent: Latent) -> Self {
+        Self { v_dim, latent: Some(latent), ..self.clone() }
+    }
+
+    pub fn sparse(&self, top_k: usize, block: usize) -> Self {
+        Self { sparse: Some(Sparse { top_k, block, per_head: false }), ..self.clone() }
+    }
+
+    pub fn int8(&self, qk: QkQuant, pv: DType) -> Self {
+        Self { int8: Some(Int8 { qk, pv, accum: PvAccum::default(), smooth_k: true }), ..self.clone() }
+    }
+
+    pub fn dropout(&self, probability: f32) -> Self {
+        Self { dropout: Some(Dropout::new(probability)), ..self.clone() }
+    }
+
+    pub fn backward(&self) -> Self {
+        Self { backward: Some(Backward::default()), ..self.clone() }
+    }
+
+    /// The forward pass of the same call.
+    pub fn forward(&self) -> Self {
+        Self { backward: None, ..self.clone() }
+    }
+
     pub fn is_ragged(&self) -> bool {
         self.layout == Layout::Tnd
     }
@@ -164,7 +253,7 @@ impl Case {
         [self.lens.len(), self.q_heads, q_len, kv_len]
     }
 
-    /// The multiplications that it takes without a mask.
+    /// The multiplications that its forward pass takes without a mask.
     pub fn work(&self) -> usize {
         let scores: usize = self.lens.iter().map(|(q_len, kv_len)| q_len * kv_len).sum();
         scores * self.q_heads * (self.qk_dim + self.v_dim)
@@ -172,44 +261,38 @@ impl Case {
 
     /// Whether the tiled kernels of every device must accept it.
     pub fn suits_tiles(&self) -> bool {
-        let Memory { q, k, v, out, .. } = self.memory;
+        let Memory { q, k, v, out, grad_out, grads, .. } = self.memory;
+        let is_plain = self.pages.is_none() && self.fp8.is_none() && self.int8.is_none() && self.backward.is_none();
+        let suits = |dim: &usize| if is_plain { dim.is_multiple_of(8) } else { [64, 128].contains(dim) };
         self.dtype != DType::F32
-            && [self.qk_dim, self.v_dim].iter().all(|dim| dim.is_multiple_of(8))
-            && [q, k, v, out].iter().all(|strides| !matches!(strides, Strides::OddGaps | Strides::OffByOne))
+            && self.latent.is_none()
+            && self.sparse.is_none()
+            && [self.qk_dim, self.v_dim].iter().all(suits)
+            && [q, k, v, out, grad_out, grads]
+                .iter()
+                .all(|strides| !matches!(strides, Strides::OddGaps | Strides::OffByOne))
+    }
+
+    /// The position of the first of `q_len` queries among `kv_len` keys.
+    pub fn first_position(&self, q_len: usize, kv_len: usize) -> i64 {
+        match self.align {
+            Align::TopLeft => 0,
+            Align::Offset(first) => first.into(),
+            _ => kv_len as i64 - q_len as i64,
+        }
     }
 
     /// Without the custom variant.
     pub fn options(&self) -> Options {
         let options = Options::new().layout(self.layout).causal(self.causal).align(self.align).scale(self.scale);
         let options = options.softcap(self.softcap).window_left(self.window_left).window_right(self.window_right);
-        options.true_hides(self.true_hides).return_probs(self.probs)
-    }
-}
-
-/// What the kernel's name doesn't tell, as briefly as it can be said.
-impl fmt::Display for Case {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [batch, q_heads, q_len, kv_len] = self.score_shape();
-        let Self { layout, kv_heads, qk_dim, v_dim, .. } = self;
-        write!(f, "{layout} b{batch} h{q_heads}/{kv_heads} {q_len}x{kv_len} d{qk_dim}/{v_dim}")?;
-        let Memory { q, k, v, out, stats, mask } = self.memory;
-        let strides = [("q", q), ("k", k), ("v", v), ("out", out), ("stats", stats), ("mask", mask)];
-        let strides = strides.into_iter().find(|(_, strides)| *strides != Strides::Compact);
-        let details = [
-            (self.is_ragged() && batch <= 8).then(|| format!("{:?}", self.lens)),
-            self.kv_lens.as_ref().map(|lens| format!("kv_lens{:?}", &lens[..lens.len().min(8)])),
-            (self.align != Align::BottomRight).then(|| format!("{:?}", self.align)),
-            self.scale.map(|scale| format!("scale={scale}")),
-            self.softcap.map(|cap| format!("cap={cap}")),
-            self.window_left.map(|keys| format!("left={keys}")),
-            self.window_right.map(|keys| format!("right={keys}")),
-            self.key_padding.map(|pattern| format!("padding={pattern:?}")),
-            self.mask.map(|mask| format!("mask={:?}[{}]", mask.pattern, mask.axes)),
-            self.probs.then(|| "probs".to_owned()),
-            (!self.lse).then(|| "no_lse".to_owned()),
-            (self.values != Values::Random).then(|| format!("{:?}", self.values)),
-            strides.map(|(name, strides)| format!("{name}={strides:?}")),
-        ];
-        details.into_iter().flatten().try_for_each(|detail| write!(f, " {}", detail.replace(' ', "")))
+        let options = options.true_hides(self.true_hides).return_probs(self.probs).key_mass(self.key_mass);
+        let options = options.invariant(self.invariant).dropout(self.dropout.map_or(0.0, |it| it.probability));
+        let options = self.sparse.iter().fold(options, |options, sparse| options.index_block(sparse.block));
+        let options = self.int8.iter().fold(options, |options, it| {
+            options.qk_quant(it.qk).pv_dtype(it.pv).pv_accum(it.accum).smooth_k(it.smooth_k)
+        });
+        let Backward { mask_gradient, deterministic, .. } = self.backward.unwrap_or_default();
+        options.mask_gradient(mask_gradient).deterministic(deterministic)
     }
 }

@@ -39,6 +39,11 @@ impl CustomVariant {
     }
 }
 
+/// For a case's `custom`.
+pub fn named(name: &str) -> Option<&'static CustomVariant> {
+    Some(VARIANTS.iter().find(|custom| custom.name == name).expect("the checks name only the variants below"))
+}
+
 const NONE: CustomVariant = CustomVariant { name: "", params: &[], values: |_, _| Vec::new(), score: None, mask: None };
 
 pub static VARIANTS: [CustomVariant; 10] = [

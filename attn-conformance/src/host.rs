@@ -1,6 +1,8 @@
 //! Tensors of any type on the host.
 
-use attnsmith::{DType, bf16, f16};
+use std::ops::Range;
+
+use attnsmith::{DType, E4M3, E5M2, bf16, f16};
 use fastrand::Rng;
 
 /// A row-major tensor. `f32` holds every value that the checks use exactly, whatever the type.
@@ -17,10 +19,28 @@ impl Host {
         let round = |value: f32| match dtype {
             DType::F16 => f16::from_f32(value).to_f32(),
             DType::Bf16 => bf16::from_f32(value).to_f32(),
+            DType::E4M3 => E4M3::from_f32(value).to_f32(),
+            DType::E5M2 => E5M2::from_f32(value).to_f32(),
             _ => value,
         };
         let values = (0..shape.iter().product()).map(value).map(round).collect();
         Self { dtype, shape: shape.to_vec(), values }
+    }
+
+    pub fn filled(dtype: DType, shape: &[usize], value: f32) -> Self {
+        Self { dtype, shape: shape.to_vec(), values: vec![value; shape.iter().product()] }
+    }
+
+    /// The length of the last axis.
+    pub fn dim(&self) -> usize {
+        self.shape[self.shape.len() - 1]
+    }
+
+    /// A part of the last axis.
+    pub fn channels(&self, range: Range<usize>) -> Self {
+        let shape = [&self.shape[..self.shape.len() - 1], &[range.len()]].concat();
+        let values = self.values.chunks(self.dim()).flat_map(|row| &row[range.clone()]).copied().collect();
+        Self { dtype: self.dtype, shape, values }
     }
 
     /// Roughly normal values.
@@ -63,16 +83,21 @@ pub fn encode(dtype: DType, value: f32, bytes: &mut [u8]) {
         DType::F16 => bytes.copy_from_slice(&f16::from_f32(value).to_ne_bytes()),
         DType::Bf16 => bytes.copy_from_slice(&bf16::from_f32(value).to_ne_bytes()),
         DType::I32 => bytes.copy_from_slice(&(value as i32).to_ne_bytes()),
+        DType::I64 => bytes.copy_from_slice(&(value as i64).to_ne_bytes()),
+        DType::E4M3 => bytes[0] = E4M3::from_f32(value).to_bits(),
+        DType::E5M2 => bytes[0] = E5M2::from_f32(value).to_bits(),
         DType::Bool => bytes[0] = u8::from(value != 0.0),
         _ => bytes.copy_from_slice(&value.to_ne_bytes()),
     }
 }
 
-/// One element of a float type.
 pub fn decode(dtype: DType, bytes: &[u8]) -> f32 {
     match dtype {
         DType::F16 => f16::from_ne_bytes([bytes[0], bytes[1]]).to_f32(),
         DType::Bf16 => bf16::from_ne_bytes([bytes[0], bytes[1]]).to_f32(),
+        DType::E4M3 => E4M3::from_bits(bytes[0]).to_f32(),
+        DType::E5M2 => E5M2::from_bits(bytes[0]).to_f32(),
+        DType::I32 => i32::from_ne_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]) as f32,
         _ => f32::from_ne_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
     }
 }

@@ -1,14 +1,17 @@
 //! What a case's result must be.
 
-use anyhow::{Error, Result, bail, ensure};
-use attn_reference::{Attention, Expected, First, Precision, Query, Site, region};
-use attnsmith::{Align, DType};
+use anyhow::{Context, Error, Result, bail, ensure};
+use attn_reference::{Expected, ExpectedTensor, Int8, Query, region};
+use attnsmith::check_status;
 use fastrand::Rng;
 
 use crate::case::{Case, Values};
-use crate::data::{Data, rows};
+use crate::data::Data;
+use crate::destination::Written;
+use crate::gradient_judge::GradientJudge;
 use crate::host::Host;
-use crate::staged::Written;
+use crate::layout::rows;
+use crate::oracle::{precision, with_reference};
 
 /// The multiplications that the reference may spend on a case. Beyond them it computes a sample of the rows.
 const WORK_BUDGET: usize = 1 << 24;
@@ -18,82 +21,93 @@ const FEWEST_ROWS: usize = 8;
 /// Well above an f32 logarithm's error, and below what one key in 5,000 adds.
 const COUNT_TOLERANCE: f64 = 1e-4;
 
-pub struct Judge<'a> {
-    case: &'a Case,
-    data: &'a Data,
-    queries: Vec<Query>,
-    expected: Expected,
+pub enum Judge<'a> {
+    Forward(ForwardJudge<'a>),
+    Backward(GradientJudge<'a>),
 }
 
 impl<'a> Judge<'a> {
     pub fn new(case: &'a Case, data: &'a Data) -> Self {
-        let score = case.custom.and_then(|custom| custom.score).map(|(_, score)| score);
-        let score = score.map(|score| move |site, value| score(&data.params, site, value));
-        let bias = data.mask.as_ref().filter(|mask| mask.dtype != DType::Bool);
-        let bias = bias.map(|bias| move |site: Site| bias.at(&[site.batch, site.head, site.q_idx, site.kv_pos]));
-        let visible = |site| is_visible(case, data, site);
-        let [q, k, v] = [&data.q, &data.k, &data.v].map(|host| rows(case.layout, &host.values, &host.shape));
-        let plain = Attention::new(q, k, v);
-        let attention = Attention {
-            sequences: data.sequences.clone(),
-            first: match case.align {
-                Align::TopLeft => First::At(0),
-                Align::Offset(first) => First::At(first),
-                _ => First::BottomRight,
-            },
-            scale: case.scale.map_or(plain.scale, f64::from),
-            softcap: case.softcap.map(f64::from),
-            alibi_slopes: data.alibi_slopes.as_ref().map(|slopes| &slopes.values[..]),
-            score: score.as_ref().map(|score| score as _),
-            bias: bias.as_ref().map(|bias| bias as _),
-            causal: case.causal,
-            window_left: case.window_left,
-            window_right: case.window_right,
-            visible: Some(&visible),
-            sinks: data.sinks.as_ref().map(|sinks| &sinks.values[..]),
-            keep_probs: case.probs,
-            ..plain
-        };
-        let precision = match case.dtype {
-            DType::F16 => Precision::F16,
-            DType::Bf16 => Precision::Bf16,
-            _ => Precision::F32,
-        };
-        let queries = attention.queries();
-        let expected = attention.expect(sample(case, data, &queries), precision);
-        Self { case, data, queries, expected }
+        match &data.saved {
+            Some(saved) => Self::Backward(GradientJudge::new(case, data, saved)),
+            None => Self::Forward(ForwardJudge::new(case, data)),
+        }
     }
 
     pub fn check(&self, written: &Written) -> Result<()> {
-        let Self { case, data, expected, .. } = self;
-        let [_, heads, q_len, kv_len] = case.score_shape();
-        let out = rows(case.layout, &written.out, &written.out_shape);
-        let token = |query: Query| data.sequences[query.batch].queries.start + query.q_idx;
-        let out_at = |query: Query, channel| written.out[out.offset(query.batch, query.head, token(query)) + channel];
-        let stats_row = |query: Query| match case.is_ragged() {
-            true => query.head * written.out_shape[0] + token(query),
-            false => (query.batch * heads + query.head) * q_len + query.q_idx,
-        };
+        check_status(written.status).context("the inputs are valid")?;
+        match self {
+            Self::Forward(judge) => judge.check(written),
+            Self::Backward(judge) => judge.check(written),
+        }
+    }
+}
 
+pub struct ForwardJudge<'a> {
+    case: &'a Case,
+    data: &'a Data,
+    queries: Vec<Query>,
+    expected: Expected,
+    mass: Option<ExpectedTensor>,
+}
+
+impl<'a> ForwardJudge<'a> {
+    fn new(case: &'a Case, data: &'a Data) -> Self {
+        with_reference(case, data, |attention, dropout| {
+            let (queries, precision) = (attention.queries(), precision(case.dtype));
+            let chosen = sample(case, data, &queries);
+            let expected = match case.int8 {
+                Some(int8) => attention.expect_int8(chosen, precision, Int8::new(int8.smooth_k, int8.pv.is_fp8())),
+                None => attention.expect_with_dropout(chosen, precision, dropout),
+            };
+            Self {
+                case,
+                data,
+                queries,
+                expected,
+                mass: case.key_mass.map(|last| attention.expect_mass(last, precision)),
+            }
+        })
+    }
+
+    fn check(&self, written: &Written) -> Result<()> {
+        let Self { case, data, expected, .. } = self;
+        let (out, index) = (&written["out"].values, rows(case.layout, &written["out"]));
+        let token = |query: Query| data.sequences[query.batch].queries.start + query.q_idx;
+        let out_at = |query: Query, channel| out[index.offset(query.batch, query.head, token(query)) + channel];
         self.require_numbers("out", case.v_dim, out_at)?;
         expected.check_out(out_at).map_err(Error::msg)?;
-        if let Some(lse) = &written.lse {
-            self.require_numbers("lse", 1, |query, _| lse[stats_row(query)])?;
-            expected.check_lse(|query| lse[stats_row(query)]).map_err(Error::msg)?;
+        if let Some(lse) = written.get("lse") {
+            let lse = |query| lse.values[data.stats_row(case, query)];
+            self.require_numbers("lse", 1, |query, _| lse(query))?;
+            expected.check_lse(lse).map_err(Error::msg)?;
             if case.values == Values::Counting {
-                self.check_counts(|query| lse[stats_row(query)])?;
+                self.check_counts(lse)?;
             }
         }
-        if let Some(probs) = &written.probs {
-            let weight = |query, key| probs[stats_row(query) * kv_len + key];
-            self.require_numbers("probs", kv_len, weight)?;
+        if let Some(probs) = written.get("probs") {
+            let weight = |query, key| probs.values[data.stats_row(case, query) * probs.dim() + key];
+            self.require_numbers("probs", probs.dim(), weight)?;
             expected.check_probs(weight).map_err(Error::msg)?;
             let is_unused = |query: Query, key| key >= data.sequences[query.batch].keys.len();
-            self.forbid("a weight past kv_len", kv_len, |query, key| {
+            self.forbid("a weight past kv_len", probs.dim(), |query, key| {
                 is_unused(query, key) && weight(query, key) != 0.0
             })?;
         }
+        self.mass.iter().try_for_each(|expected| self.check_mass(expected, &written["key_mass"]))?;
         self.check_spare_tokens(written)
+    }
+
+    fn check_mass(&self, expected: &ExpectedTensor, mass: &Host) -> Result<()> {
+        expected
+            .check(|row, key| mass.at(&[row.batch as i32, row.head as i32, key as i32]) as f32)
+            .map_err(Error::msg)?;
+        for (row, keys) in mass.values.chunks(mass.dim().max(1)).enumerate() {
+            let batch = row / self.case.kv_heads;
+            let unused = &keys[self.data.sequences[batch].keys.len()..];
+            ensure!(unused.iter().all(|&mass| mass == 0.0), "key_mass is not 0 past the length of sequence {batch}");
+        }
+        Ok(())
     }
 
     /// Covers the rows that the sample leaves out.
@@ -126,23 +140,19 @@ impl<'a> Judge<'a> {
 
     /// Tokens outside every sequence have output 0 and LSE `-inf`.
     fn check_spare_tokens(&self, written: &Written) -> Result<()> {
-        let (spare, tokens) = (self.case.spare_tokens, written.out_shape[0]);
+        let (spare, tokens) = (self.case.spare_tokens, written["out"].shape[0]);
         if spare > 0 {
-            let out = &written.out[(tokens - spare) * self.case.q_heads * self.case.v_dim..];
+            let out = &written["out"].values[(tokens - spare) * self.case.q_heads * self.case.v_dim..];
             ensure!(out.iter().all(|&value| value == 0.0), "out is not 0 after the last sequence");
-            let mut lse =
-                written.lse.iter().flat_map(|lse| lse.chunks(tokens)).flat_map(|head| &head[tokens - spare..]);
+            let mut lse = written
+                .get("lse")
+                .into_iter()
+                .flat_map(|lse| lse.values.chunks(tokens))
+                .flat_map(|head| &head[tokens - spare..]);
             ensure!(lse.all(|&value| value == f32::NEG_INFINITY), "lse is not -inf after the last sequence");
         }
         Ok(())
     }
-}
-
-fn is_visible(case: &Case, data: &Data, site: Site) -> bool {
-    let shows = |mask: &Host, index: &[i32]| mask.dtype != DType::Bool || (mask.at(index) != 0.0) != case.true_hides;
-    data.mask.iter().all(|mask| shows(mask, &[site.batch, site.head, site.q_idx, site.kv_pos]))
-        && data.key_padding.iter().all(|padding| shows(padding, &[site.batch, site.kv_pos]))
-        && case.custom.and_then(|custom| custom.mask).is_none_or(|(_, mask)| mask(&data.params, site))
 }
 
 /// The rows that fit the budget. Up to half are at the ends of sequences and tiles, where faults gather.

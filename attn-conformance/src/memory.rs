@@ -26,6 +26,8 @@ pub enum Strides {
     OffByOne,
     /// With these two axes exchanged in memory.
     Exchanged(usize, usize),
+    /// With this axis first in memory, and the others in their order.
+    Outermost(usize),
     /// With stride 0 on this axis.
     Shared(usize),
     /// With this axis, which must have three entries, reaching past element 2^31.
@@ -42,15 +44,18 @@ struct Place {
 }
 
 impl Place {
-    fn new(shape: &[usize], kind: Strides) -> Self {
+    fn new(host: &Host, kind: Strides) -> Self {
+        let (shape, vector) = (&host.shape[..], if host.dtype.is_fp8() { 16 } else { 8 });
         let mut order: Vec<usize> = (0..shape.len()).collect();
-        if let Strides::Exchanged(a, b) = kind {
-            order.swap(a, b);
+        match kind {
+            Strides::Exchanged(a, b) => order.swap(a, b),
+            Strides::Outermost(axis) => order[..=axis].rotate_right(1),
+            _ => {}
         }
         let (mut strides, mut span) = (vec![0; shape.len()], 1);
         for (depth, &axis) in order.iter().rev().enumerate() {
             (strides[axis], span) = match kind {
-                Strides::Gapped => (span, span * shape[axis] + 8),
+                Strides::Gapped => (span, span * shape[axis] + vector),
                 Strides::OddGaps => (span, span * shape[axis] + 1),
                 Strides::Shared(shared) if shared == axis => (0, span),
                 Strides::Far(far) if far == axis => (FAR_STRIDE, span),
@@ -92,7 +97,7 @@ impl<D: Device> Stored<D> {
         if !matches!(strides, Strides::Far(_)) {
             return Self::together(device, &[(host, strides)]);
         }
-        let place = Place::new(&host.shape, strides);
+        let place = Place::new(host, strides);
         let buffer = Tensor::zeros_of(device, host.dtype, &[place.buffer_len()])?;
         let mut far = Self { buffer, places: vec![place], image: None };
         copy_tensor(device, Self::new(device, host, Strides::Compact)?.view(0)?, far.view_mut()?)?;
@@ -103,7 +108,7 @@ impl<D: Device> Stored<D> {
     /// Tensors of one type whose strides keep them apart.
     pub fn together(device: &D, parts: &[(&Host, Strides)]) -> Result<Self> {
         let (dtype, size) = (parts[0].0.dtype, parts[0].0.dtype.size());
-        let places: Vec<Place> = parts.iter().map(|(host, strides)| Place::new(&host.shape, *strides)).collect();
+        let places: Vec<Place> = parts.iter().map(|(host, strides)| Place::new(host, *strides)).collect();
         let len = places.iter().map(Place::buffer_len).max().unwrap_or(0);
         let mut image = vec![FILLER; len * size];
         for ((host, _), place) in parts.iter().zip(&places) {
@@ -116,11 +121,7 @@ impl<D: Device> Stored<D> {
 
     /// An output, full of NaN.
     pub fn unwritten(device: &D, dtype: DType, shape: &[usize], strides: Strides) -> Result<Self> {
-        Self::new(
-            device,
-            &Host { dtype, shape: shape.to_vec(), values: vec![f32::NAN; shape.iter().product()] },
-            strides,
-        )
+        Self::new(device, &Host::filled(dtype, shape, f32::NAN), strides)
     }
 
     pub fn view(&self, part: usize) -> Result<View<'_, D>> {
@@ -134,7 +135,7 @@ impl<D: Device> Stored<D> {
     }
 
     /// An output's values, if nothing around them was written.
-    pub fn read(&self, device: &D, name: &str) -> Result<Vec<f32>> {
+    pub fn read(&self, device: &D, name: &str) -> Result<Host> {
         let (dtype, size, place) = (self.buffer.dtype(), self.buffer.dtype().size(), &self.places[0]);
         if self.image.is_none() {
             let mut compact = Self::unwritten(device, dtype, &place.shape, Strides::Compact)?;
@@ -153,7 +154,12 @@ impl<D: Device> Stored<D> {
             let (at, Place { shape, strides, .. }) = ((at / size) as isize - place.offset as isize, place);
             bail!("wrote outside `{name}` {shape:?} with strides {strides:?}, first at element {at}");
         }
-        Ok(values)
+        Ok(Host { dtype, shape: place.shape.clone(), values })
+    }
+
+    /// The whole buffer.
+    pub fn bytes(&self) -> Result<Vec<u8>> {
+        Ok(self.buffer.to_bytes()?)
     }
 
     /// Takes the contents of a buffer of the same size, and keeps its address.

@@ -1,12 +1,13 @@
 //! Runs cases on targets.
 
-use anyhow::{Context, Result, bail};
-use attnsmith::{Cpu, Device, ErrorKind, Implementation, Inputs, Kernels, Plan};
+use anyhow::{Context, Result, bail, ensure};
+use attnsmith::{Cpu, Device, ErrorKind, Implementation, Kernels};
 
 use crate::case::Case;
 use crate::data::Data;
+use crate::destination::{Destination, Planned, Written};
 use crate::judge::Judge;
-use crate::staged::{Destination, Staged, Written};
+use crate::staged::Staged;
 
 /// The tile that is assumed of a kernel whose name doesn't end in one.
 const DEFAULT_TILE: (usize, usize) = (64, 64);
@@ -116,13 +117,12 @@ impl<D: Device> Rig<D> {
     ) -> Result<T> {
         let device = &target.device;
         let staged = Staged::new(device, case, data)?;
-        let inputs = staged.inputs()?;
-        let plan = self.plan(target, case, data, &inputs)?;
+        let plan = self.plan(target, case, data, &staged)?;
         let label = format!("{} {case}", plan.kernel_name());
         let attempt = || {
-            let mut destination = Destination::new(device, case, &plan)?;
+            let mut destination = Destination::new(device, case, data, &plan)?;
             (self.observer)(Phase::Device, &label);
-            destination.run(device, &plan, &inputs)?;
+            destination.run(device, &plan, &staged)?;
             device.synchronize()?;
             (self.observer)(Phase::Host, &label);
             staged.require_unchanged()?;
@@ -131,12 +131,52 @@ impl<D: Device> Rig<D> {
         attempt().context(label)
     }
 
-    pub(crate) fn plan(&self, target: &Target<D>, case: &Case, data: &Data, inputs: &Inputs<'_, D>) -> Result<Plan<D>> {
+    /// Runs one plan with one workspace, with no wait within a pair of runs. A race shows as other bits.
+    pub(crate) fn require_same_bits(&self, target: &Target<D>, case: &Case, data: &Data, pairs: usize) -> Result<()> {
+        let (device, staged) = (&target.device, Staged::new(&target.device, case, data)?);
+        let plan = self.plan(target, case, data, &staged)?;
+        let label = format!("{} {case}", plan.kernel_name());
+        let mut destination = Destination::new(device, case, data, &plan)?;
+        let mut bits_after = |runs| {
+            (self.observer)(Phase::Device, &label);
+            (0..runs).try_for_each(|_| destination.run(device, &plan, &staged))?;
+            let bits = destination.bytes();
+            (self.observer)(Phase::Host, &label);
+            bits
+        };
+        let first = bits_after(1)?;
+        for _ in 0..pairs {
+            ensure!(bits_after(2)? == first, "{label}: a later run gave other bits");
+        }
+        staged.require_unchanged()
+    }
+
+    /// The data of a backward case, with the target's own forward pass as its start.
+    pub(crate) fn after_forward(&self, target: &Target<D>, case: &Case) -> Result<Data> {
+        let data = Data::inputs(case);
+        let written = self.run(target, &case.forward(), &data, Ok)?;
+        Ok(data.with_results(case, written["out"].clone(), written["lse"].clone()))
+    }
+
+    /// A family that refuses a case which it needn't serve hands it to `Auto`. The device itself must serve it.
+    pub(crate) fn plan(
+        &self,
+        target: &Target<D>,
+        case: &Case,
+        data: &Data,
+        staged: &Staged<'_, D>,
+    ) -> Result<Planned<D>> {
         let custom = case.custom.map(|custom| custom.parse(&data.params)).transpose()?;
-        let options = case.options().with_custom(custom);
-        let plan =
-            |implementation| self.kernels.plan(&target.device, &options.clone().implementation(implementation), inputs);
-        let may_refuse = !case.suits_tiles() && target.implementation != Implementation::Reference;
+        let (options, inputs) = (case.options().with_custom(custom), staged.inputs()?);
+        let plan = |implementation| {
+            let options = options.clone().implementation(implementation);
+            match case.backward {
+                Some(_) => self.kernels.plan_backward(&target.device, &options, &inputs).map(Planned::Backward),
+                None => self.kernels.plan(&target.device, &options, &inputs).map(Planned::Forward),
+            }
+        };
+        let may_refuse =
+            if target.implementation == Implementation::Reference { case.int8.is_some() } else { !case.suits_tiles() };
         match plan(target.implementation) {
             Err(error) if may_refuse && error.kind() == ErrorKind::Unsupported => plan(Implementation::Auto),
             result => result,
@@ -146,10 +186,10 @@ impl<D: Device> Rig<D> {
 
     /// The rows and keys in a tile of each target's kernel for `case`, without repeats.
     pub(crate) fn tiles(&self, case: &Case) -> Result<Vec<(usize, usize)>> {
-        let (data, mut tiles) = (Data::new(case), Vec::new());
+        let (data, mut tiles) = (Data::inputs(case), Vec::new());
         for target in &self.targets {
             let staged = Staged::new(&target.device, case, &data)?;
-            tiles.extend(tile_of(self.plan(target, case, &data, &staged.inputs()?)?.kernel_name()));
+            tiles.extend(tile_of(self.plan(target, case, &data, &staged)?.kernel_name()));
         }
         tiles.sort_unstable();
         tiles.dedup();

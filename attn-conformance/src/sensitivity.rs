@@ -4,9 +4,9 @@ use attnsmith::{Align, DType};
 
 use crate::case::{Case, Values};
 use crate::data::Data;
+use crate::destination::Written;
 use crate::judge::Judge;
 use crate::memory::{Stored, Strides};
-use crate::staged::Written;
 use crate::{Rig, cpu_targets};
 
 /// The complaint about `ran`'s result, after `spoil`, as an answer to `asked`.
@@ -16,6 +16,10 @@ fn complaint(asked: &Case, ran: &Case, spoil: impl FnOnce(&mut Written)) -> Stri
     let mut written = rig.run(&rig.targets[0], ran, &Data::new(ran), Ok).unwrap();
     spoil(&mut written);
     Judge::new(asked, &Data::new(asked)).check(&written).unwrap_err().to_string()
+}
+
+fn values<'a>(written: &'a mut Written, name: &str) -> &'a mut [f32] {
+    &mut written.tensors.get_mut(name).unwrap().values
 }
 
 fn coarsest() -> Case {
@@ -43,7 +47,9 @@ fn a_diagonal_that_is_off_by_one_or_a_scale_off_by_a_few_percent_fails() {
 #[test]
 fn a_wrong_block_is_located() {
     let case = coarsest().dense(1, 128, 64);
-    let spoil = |written: &mut Written| written.out.chunks_mut(64).skip(128 + 64).for_each(|row| row[32..].fill(9.0));
+    let spoil = |written: &mut Written| {
+        values(written, "out").chunks_mut(64).skip(128 + 64).for_each(|row| row[32..].fill(9.0))
+    };
     let message = complaint(&case, &case, spoil);
     assert!(message.ends_with("12% wrong: batch 0 head 1 query 64-127 column 32-63"), "{message}");
 }
@@ -51,7 +57,7 @@ fn a_wrong_block_is_located() {
 #[test]
 fn one_unwritten_element_outside_the_sample_fails() {
     let case = coarsest().dense(1, 3000, 600);
-    let message = complaint(&case, &case, |written| written.out[1234 * 64 + 5] = f32::NAN);
+    let message = complaint(&case, &case, |written| values(written, "out")[1234 * 64 + 5] = f32::NAN);
     assert_eq!(message, "NaN or unwritten out; 1 wrong: batch 0 head 0 query 1234 column 5");
 }
 

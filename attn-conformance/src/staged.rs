@@ -1,38 +1,53 @@
-//! A case's tensors, on a device.
+//! A case's inputs, on a device.
 
 use anyhow::{Result, ensure};
-use attnsmith::{Argument, DType, Device, Inputs, Outputs, Plan, View, Workspace};
+use attnsmith::{Argument, DType, Device, Inputs, Saved, View};
 
+use crate::cache;
 use crate::case::Case;
 use crate::data::Data;
+use crate::features::Latent;
 use crate::host::Host;
-use crate::memory::{FILLER, Stored, Strides};
+use crate::memory::{Stored, Strides};
 
 pub struct Staged<'a, D: Device> {
     case: &'a Case,
     data: &'a Data,
-    /// V is missing if it shares K's buffer.
+    /// `v`, which is the rotary part of a latent cache, is missing if it shares K's buffer.
     tensors: Vec<(&'static str, Stored<D>)>,
 }
 
 impl<'a, D: Device> Staged<'a, D> {
     pub fn new(device: &D, case: &'a Case, data: &'a Data) -> Result<Self> {
-        let (memory, compact) = (case.memory, Strides::Compact);
+        let (memory, compact, saved) = (case.memory, Strides::Compact, data.saved.as_ref());
+        // An engine's tables are often views of wider ones.
+        let tables = if memory.k == Strides::Gapped { Strides::OddGaps } else { compact };
+        let (k, v) = cache::stored(case, data);
         let mut tensors = Vec::new();
         let mut separate = vec![
             ("q", Some(&data.q), memory.q),
             ("q_offsets", data.offsets.as_ref().map(|[q, _]| q), compact),
-            ("kv_offsets", data.offsets.as_ref().map(|[_, kv]| kv), compact),
+            ("kv_offsets", data.offsets.as_ref().filter(|_| case.pages.is_none()).map(|[_, kv]| kv), compact),
             ("kv_lens", data.kv_lens.as_ref(), compact),
+            ("page_table", data.page_table.as_ref().map(|table| &table.entries), tables),
+            ("indices", data.lists.as_ref().map(|lists| &lists.indices), tables),
+            ("k_scale", data.kv_scales.as_ref().map(|[k, _]| k), compact),
+            ("v_scale", data.kv_scales.as_ref().map(|[_, v]| v), compact),
             ("mask", data.mask.as_ref(), memory.mask),
             ("key_padding", data.key_padding.as_ref(), memory.mask),
+            ("tree_mask", data.tree.as_ref(), tables),
             ("sinks", data.sinks.as_ref(), compact),
             ("alibi_slopes", data.alibi_slopes.as_ref(), compact),
+            ("rng", data.rng.as_ref(), compact),
+            ("out", saved.map(|saved| &saved.out), memory.out),
+            ("lse", saved.map(|saved| &saved.lse), memory.stats),
+            ("grad_out", saved.map(|saved| &saved.grad_out), memory.grad_out),
+            ("grad_lse", saved.and_then(|saved| saved.grad_lse.as_ref()), memory.stats),
         ];
-        if let Strides::Interleaved(_) = memory.k {
-            tensors.push(("k", Stored::together(device, &[(&data.k, memory.k), (&data.v, memory.v)])?));
+        if let (Strides::Interleaved(_), Some(v)) = (memory.k, &v) {
+            tensors.push(("k", Stored::together(device, &[(&k, memory.k), (v, memory.v)])?));
         } else {
-            separate.extend([("k", Some(&data.k), memory.k), ("v", Some(&data.v), memory.v)]);
+            separate.extend([("k", Some(&k), memory.k), ("v", v.as_ref(), memory.v)]);
         }
         separate.extend(
             params(case, data)
@@ -51,25 +66,44 @@ impl<'a, D: Device> Staged<'a, D> {
         self.tensors.iter().find(|(known, _)| *known == name).map(|(_, stored)| stored.view(part))
     }
 
+    fn required(&self, name: &str) -> Result<View<'_, D>> {
+        self.view(name, 0).expect("every call of its kind has it")
+    }
+
     pub fn inputs(&self) -> Result<Inputs<'_, D>> {
-        let required = |name, part| self.view(name, part).expect("every call has it");
-        let v = self.view("v", 0).unwrap_or_else(|| required("k", 1))?;
-        let mut inputs = Inputs::new(required("q", 0)?, required("k", 0)?, v);
+        let (q, k) = (self.required("q")?, self.required("k")?);
+        let v = || self.view("v", 0).or_else(|| self.view("k", 1)).expect("K is always there");
+        let mut inputs = match self.case.latent {
+            None => Inputs::new(q, k, v()?),
+            Some(Latent::Joined) => Inputs::latent(q, k, self.case.v_dim),
+            Some(Latent::Apart) => Inputs::latent_parts(q, k, v()?),
+        };
         for (name, stored) in &self.tensors {
             let view = stored.view(0)?;
             inputs = match *name {
-                "q" | "k" | "v" | "kv_offsets" => inputs,
-                "q_offsets" => inputs.offsets(view.typed()?, required("kv_offsets", 0)?.typed()?),
+                "q" | "k" | "v" | "kv_offsets" | "v_scale" | "out" | "lse" | "grad_out" | "grad_lse" => inputs,
+                "q_offsets" if self.case.pages.is_some() => inputs.q_offsets(view.typed()?),
+                "q_offsets" => inputs.offsets(view.typed()?, self.required("kv_offsets")?.typed()?),
                 "kv_lens" => inputs.kv_lens(view.typed()?),
+                "page_table" => inputs.page_table(view.typed()?),
+                "indices" => inputs.indices(view.typed()?),
+                "k_scale" => inputs.kv_scales(view.typed()?, self.required("v_scale")?.typed()?),
                 "mask" => inputs.mask(view),
                 "key_padding" => inputs.key_padding(view.typed()?),
+                "tree_mask" => inputs.tree_mask(view.typed()?),
                 "sinks" => inputs.sinks(view.typed()?),
                 "alibi_slopes" => inputs.alibi_slopes(view.typed()?),
+                "rng" => inputs.rng(view.typed()?),
                 param => inputs.param(param, view),
             };
         }
         let scalars = params(self.case, self.data).filter(|(_, value)| value.shape.is_empty());
         Ok(scalars.fold(inputs, |inputs, (name, value)| inputs.param(name, scalar(value))))
+    }
+
+    pub fn saved(&self) -> Result<Saved<'_, D>> {
+        let saved = Saved::new(self.required("out")?, self.required("lse")?.typed()?, self.required("grad_out")?);
+        self.view("grad_lse", 0).into_iter().try_fold(saved, |saved, gradient| Ok(saved.grad_lse(gradient?.typed()?)))
     }
 
     /// Takes the contents of a case with the same shapes, and keeps its addresses.
@@ -95,58 +129,5 @@ fn scalar<'a, D>(value: &Host) -> Argument<'a, D> {
         (DType::I32, value) => (value as i32).into(),
         (DType::Bool, value) => (value != 0.0).into(),
         (_, value) => value.into(),
-    }
-}
-
-/// What a run wrote, in row-major order.
-pub struct Written {
-    pub out_shape: Vec<usize>,
-    pub out: Vec<f32>,
-    pub lse: Option<Vec<f32>>,
-    pub probs: Option<Vec<f32>>,
-}
-
-/// Outputs and a workspace, all full of NaN.
-pub struct Destination<D: Device> {
-    out: Stored<D>,
-    lse: Option<Stored<D>>,
-    probs: Option<Stored<D>>,
-    workspace: Workspace<D>,
-    _workspace_memory: D::Storage,
-}
-
-impl<D: Device> Destination<D> {
-    pub fn new(device: &D, case: &Case, plan: &Plan<D>) -> Result<Self> {
-        let stats = |shape| Stored::unwritten(device, DType::F32, shape, case.memory.stats);
-        let mut memory = device.upload(&vec![FILLER; plan.workspace_bytes().max(1)])?;
-        device.synchronize()?;
-        Ok(Self {
-            out: Stored::unwritten(device, case.dtype, plan.out_shape(), case.memory.out)?,
-            lse: case.lse.then(|| stats(plan.lse_shape())).transpose()?,
-            probs: plan.probs_shape().map(stats).transpose()?,
-            // SAFETY: the memory is on this device, has no other user and is dropped with the workspace.
-            workspace: unsafe { Workspace::from_raw(D::lend(&mut memory).0, plan.workspace_bytes())? },
-            _workspace_memory: memory,
-        })
-    }
-
-    pub fn run(&mut self, device: &D, plan: &Plan<D>, inputs: &Inputs<'_, D>) -> Result<()> {
-        let mut outputs = Outputs::new(self.out.view_mut()?);
-        if let Some(lse) = &mut self.lse {
-            outputs = outputs.lse(lse.view_mut()?.typed()?);
-        }
-        if let Some(probs) = &mut self.probs {
-            outputs = outputs.probs(probs.view_mut()?.typed()?);
-        }
-        Ok(plan.run(device, inputs, outputs, &mut self.workspace)?)
-    }
-
-    pub fn read(&self, device: &D) -> Result<Written> {
-        Ok(Written {
-            out_shape: self.out.view(0)?.shape().to_vec(),
-            out: self.out.read(device, "out")?,
-            lse: self.lse.as_ref().map(|lse| lse.read(device, "lse")).transpose()?,
-            probs: self.probs.as_ref().map(|probs| probs.read(device, "probs")).transpose()?,
-        })
     }
 }

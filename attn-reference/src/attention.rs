@@ -57,6 +57,16 @@ pub struct Row {
     pub probs: Vec<f64>,
 }
 
+/// What each weight is multiplied by: 0 if it is dropped.
+pub type Dropout<'a> = &'a (dyn Fn(Site) -> f64 + Sync);
+
+/// A row's weights are `terms` over `sum`. The largest score's term is 1.
+pub(crate) struct Softmax {
+    pub terms: Vec<f64>,
+    pub sum: f64,
+    pub lse: f64,
+}
+
 /// A problem. Scores are changed in the order of the fields.
 pub struct Attention<'a> {
     /// Queries.
@@ -130,43 +140,52 @@ impl<'a> Attention<'a> {
     /// One row. `F64` gives the exact result. Another precision gives plain attention in that type: scores, weights
     /// and the output are rounded to it, and sums and the softmax are in f32.
     pub fn row(&self, query: Query, precision: Precision) -> Row {
-        let wide = precision.accumulator();
-        let scores = self.scores(query, precision);
-        let sink = self.sinks.map(|sinks| f64::from(sinks[query.head]));
-        let max = scores.iter().copied().chain(sink).fold(f64::NEG_INFINITY, f64::max);
-        let exp = |score: f64| if score == f64::NEG_INFINITY { 0.0 } else { wide.round(wide.round(score - max).exp()) };
-        let mut probs: Vec<f64> = scores.into_iter().map(exp).collect();
-        let sum = probs.iter().copied().chain(sink.map(exp)).fold(0.0, |sum, term| wide.round(sum + term));
-        probs.iter_mut().filter(|weight| **weight != 0.0).for_each(|weight| *weight = precision.round(*weight / sum));
-
-        let (kv_head, keys) = (self.kv_head(query), self.sequences[query.batch].keys.clone());
-        let seen = probs.iter().zip(keys).filter(|(weight, _)| **weight != 0.0);
-        let out = precision.mix(self.v.dim, seen.map(|(&weight, key)| (weight, self.v.row(query.batch, kv_head, key))));
-        let probs = if self.keep_probs { probs } else { Vec::new() };
-        Row { out, lse: wide.round(max + wide.round(sum.ln())), probs }
+        self.row_with_dropout(query, precision, None)
     }
 
-    /// One for each key in use, and `-inf` for a hidden one.
-    fn scores(&self, query: Query, precision: Precision) -> Vec<f64> {
+    /// As [`row`](Self::row). The LSE is that of all weights.
+    pub fn row_with_dropout(&self, query: Query, precision: Precision, dropout: Option<Dropout<'_>>) -> Row {
+        let scores = self.scores(query, precision, |key| precision.dot(self.q_row(query), self.k_row(query, key)));
+        let Softmax { terms: mut probs, sum, lse } = self.softmax(query, scores, precision.accumulator());
+        for (weight, site) in probs.iter_mut().zip(self.sites(query)).filter(|(weight, _)| **weight != 0.0) {
+            *weight = precision.round(*weight / sum * dropout.map_or(1.0, |factor| factor(site)));
+        }
+        let seen = probs.iter().enumerate().filter(|(_, weight)| **weight != 0.0);
+        let out = precision.mix(self.v.dim, seen.map(|(key, &weight)| (weight, self.v_row(query, key))));
+        Row { out, lse, probs: if self.keep_probs { probs } else { Vec::new() } }
+    }
+
+    pub(crate) fn softmax(&self, query: Query, scores: Vec<f64>, wide: Precision) -> Softmax {
+        let sink = self.sinks.map(|sinks| f64::from(sinks[query.head]));
+        let max = scores.iter().copied().chain(sink).fold(f64::NEG_INFINITY, f64::max);
+        let terms: Vec<f64> = scores.into_iter().map(|score| wide.exp_below(score, max)).collect();
+        let sink = sink.map(|sink| wide.exp_below(sink, max));
+        let sum = terms.iter().copied().chain(sink).fold(0.0, |sum, term| wide.round(sum + term));
+        Softmax { terms, sum, lse: wide.round(max + wide.round(sum.ln())) }
+    }
+
+    /// One for each key in use, and `-inf` for a hidden one. `dot` is given a key's position.
+    pub(crate) fn scores(&self, query: Query, precision: Precision, dot: impl Fn(usize) -> f64) -> Vec<f64> {
+        let score = |(key, site)| match self.hides(site) {
+            true => f64::NEG_INFINITY,
+            false => self.score_from(site, precision.round(self.scale * dot(key)), precision),
+        };
+        self.sites(query).enumerate().map(score).collect()
+    }
+
+    /// One for each key in use.
+    pub(crate) fn sites(&self, query: Query) -> impl Iterator<Item = Site> {
         let Sequence { queries, keys } = &self.sequences[query.batch];
         let (q_len, kv_len, q_idx) = (queries.len() as i32, keys.len() as i32, query.q_idx as i32);
         let q_pos = match self.first {
             First::BottomRight => kv_len - q_len + q_idx,
             First::At(first) => first + q_idx,
         };
-        let (batch, head, kv_head) = (query.batch as i32, query.head as i32, self.kv_head(query));
-        let q = self.q.row(query.batch, query.head, queries.start + query.q_idx);
-        let score = |(key, kv_pos)| {
-            let site = Site { batch, head, q_idx, q_pos, kv_pos, q_len, kv_len };
-            if self.hides(site) {
-                return f64::NEG_INFINITY;
-            }
-            self.modify(site, precision.dot(q, self.k.row(query.batch, kv_head, key)), precision)
-        };
-        keys.clone().zip(0..).map(score).collect()
+        let (batch, head) = (query.batch as i32, query.head as i32);
+        (0..kv_len).map(move |kv_pos| Site { batch, head, q_idx, q_pos, kv_pos, q_len, kv_len })
     }
 
-    fn hides(&self, site: Site) -> bool {
+    pub(crate) fn hides(&self, site: Site) -> bool {
         let distance = site.q_pos.abs_diff(site.kv_pos) as usize;
         let is_after = site.kv_pos > site.q_pos;
         let reach = if is_after { self.window_right } else { self.window_left };
@@ -175,8 +194,15 @@ impl<'a> Attention<'a> {
             || self.visible.is_some_and(|visible| !visible(site))
     }
 
-    fn modify(&self, site: Site, dot: f64, precision: Precision) -> f64 {
-        let mut score = precision.round(self.scale * dot);
+    /// The final score, from the scaled dot product.
+    pub(crate) fn score_from(&self, site: Site, scaled: f64, precision: Precision) -> f64 {
+        let score = self.unbiased_score(site, scaled, precision);
+        // `-inf` hides a key whatever its score is.
+        let add = |bias: f64| if bias == f64::NEG_INFINITY { bias } else { precision.round(score + bias) };
+        self.bias.map_or(score, |bias| add(bias(site)))
+    }
+
+    pub(crate) fn unbiased_score(&self, site: Site, mut score: f64, precision: Precision) -> f64 {
         if let Some(cap) = self.softcap {
             score = precision.round(cap * precision.round(precision.round(score / cap).tanh()));
         }
@@ -184,15 +210,40 @@ impl<'a> Attention<'a> {
             let penalty = f64::from(slopes[site.head as usize]) * f64::from(site.q_pos.abs_diff(site.kv_pos));
             score = precision.round(score - precision.round(penalty));
         }
-        if let Some(custom) = self.score {
-            score = precision.round(custom(site, score));
-        }
-        // `-inf` hides a key whatever its score is.
-        let add = |bias: f64| if bias == f64::NEG_INFINITY { bias } else { precision.round(score + bias) };
-        self.bias.map_or(score, |bias| add(bias(site)))
+        self.score.map_or(score, |custom| precision.round(custom(site, score)))
     }
 
-    fn kv_head(&self, query: Query) -> usize {
-        query.head / (self.q.heads / self.k.heads)
+    /// Query heads for each key head.
+    pub(crate) fn group(&self) -> usize {
+        self.q.heads / self.k.heads
+    }
+
+    /// Each sequence with each key head.
+    pub(crate) fn groups(&self) -> Vec<(usize, usize)> {
+        (0..self.sequences.len()).flat_map(|batch| (0..self.k.heads).map(move |head| (batch, head))).collect()
+    }
+
+    /// The queries that read one key head of one sequence.
+    pub(crate) fn queries_of(&self, (batch, kv_head): (usize, usize)) -> impl Iterator<Item = Query> {
+        let (heads, q_len) =
+            (kv_head * self.group()..(kv_head + 1) * self.group(), self.sequences[batch].queries.len());
+        heads.flat_map(move |head| (0..q_len).map(move |q_idx| Query { batch, head, q_idx }))
+    }
+
+    /// A query's row of a tensor that has the layout of Q.
+    pub(crate) fn row_of(&self, tensor: &Rows<'a>, query: Query) -> &'a [f32] {
+        tensor.row(query.batch, query.head, self.sequences[query.batch].queries.start + query.q_idx)
+    }
+
+    pub(crate) fn q_row(&self, query: Query) -> &'a [f32] {
+        self.row_of(&self.q, query)
+    }
+
+    pub(crate) fn k_row(&self, query: Query, key: usize) -> &'a [f32] {
+        self.k.row(query.batch, query.head / self.group(), self.sequences[query.batch].keys.start + key)
+    }
+
+    pub(crate) fn v_row(&self, query: Query, key: usize) -> &'a [f32] {
+        self.v.row(query.batch, query.head / self.group(), self.sequences[query.batch].keys.start + key)
     }
 }

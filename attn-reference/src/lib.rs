@@ -11,13 +11,18 @@
 //! ```
 
 mod attention;
+mod gradients;
+mod int8;
+mod mass;
 mod precision;
 mod region;
 mod rows;
 mod tolerance;
 
-pub use attention::{Attention, First, Query, Row, Sequence, Site};
+pub use attention::{Attention, Dropout, First, Query, Row, Sequence, Site};
+pub use gradients::{ExpectedGradients, Upstream};
+pub use int8::Int8;
 pub use precision::Precision;
 pub use region::region;
 pub use rows::Rows;
-pub use tolerance::{Errors, Expected};
+pub use tolerance::{Errors, Expected, ExpectedTensor};

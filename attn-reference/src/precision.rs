@@ -54,19 +54,25 @@ impl Precision {
         self.round(sums.into_iter().chain(a_rest.iter().zip(b_rest).map(product)).sum())
     }
 
+    /// `exp(score - top)`, and 0 for a hidden key whatever `top` is.
+    pub(crate) fn exp_below(self, score: f64, top: f64) -> f64 {
+        if score == f64::NEG_INFINITY { 0.0 } else { self.round(self.round(score - top).exp()) }
+    }
+
+    /// Adds `row` times `weight` to `sums`, in the accumulator's type.
+    pub(crate) fn accumulate(self, sums: &mut [f64], weight: f64, row: &[f32]) {
+        let pairs = sums.iter_mut().zip(row);
+        if self == Self::F64 {
+            pairs.for_each(|(sum, &value)| *sum += weight * f64::from(value));
+        } else {
+            pairs.for_each(|(sum, &value)| *sum = f64::from(*sum as f32 + weight as f32 * value));
+        }
+    }
+
     /// The sum of `rows`, each times its weight.
     pub(crate) fn mix<'a>(self, dim: usize, rows: impl Iterator<Item = (f64, &'a [f32])>) -> Vec<f64> {
-        if self == Self::F64 {
-            let mut sums = vec![0.0; dim];
-            for (weight, row) in rows {
-                sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += weight * f64::from(value));
-            }
-            return sums;
-        }
         let mut sums = vec![0.0; dim];
-        for (weight, row) in rows {
-            sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += weight as f32 * value);
-        }
-        sums.into_iter().map(|sum: f32| self.round(sum.into())).collect()
+        rows.for_each(|(weight, row)| self.accumulate(&mut sums, weight, row));
+        sums.into_iter().map(|sum| self.round(sum)).collect()
     }
 }

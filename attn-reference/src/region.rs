@@ -11,6 +11,11 @@ const MAX_RANGES: usize = 4;
 ///
 /// `*` is every index that was checked. A range passes over indices that weren't.
 pub fn region(elements: impl Iterator<Item = (Query, usize, bool)>) -> String {
+    region_of("query", elements)
+}
+
+/// As [`region`], with another word for a row.
+pub(crate) fn region_of(row: &str, elements: impl Iterator<Item = (Query, usize, bool)>) -> String {
     let mut axes: [BTreeMap<usize, bool>; 4] = Default::default();
     let (mut wrong, mut all) = (0usize, 0usize);
     for (Query { batch, head, q_idx }, column, is_wrong) in elements {
@@ -21,7 +26,7 @@ pub fn region(elements: impl Iterator<Item = (Query, usize, bool)>) -> String {
     }
     let [batch, head, query, column] = axes.map(ranges);
     let share = if wrong * 100 < all { wrong.to_string() } else { format!("{}%", wrong * 100 / all.max(1)) };
-    format!("{share} wrong: batch {batch} head {head} query {query} column {column}")
+    format!("{share} wrong: batch {batch} head {head} {row} {query} column {column}")
 }
 
 fn ranges(axis: BTreeMap<usize, bool>) -> String {

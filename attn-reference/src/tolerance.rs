@@ -3,8 +3,8 @@
 
 use rayon::prelude::*;
 
-use crate::region::region;
-use crate::{Attention, Precision, Query, Row};
+use crate::region::region_of;
+use crate::{Attention, Dropout, Precision, Query, Row};
 
 /// Some rows of a result, in f64 and by plain attention.
 #[derive(Debug)]
@@ -23,7 +23,7 @@ pub struct Errors {
 }
 
 /// One element of a result.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 struct Sample {
     query: Query,
     column: usize,
@@ -51,12 +51,62 @@ impl Sample {
 impl Attention<'_> {
     /// Computes the given rows, on all threads, to check a result of the given type.
     pub fn expect(&self, queries: Vec<Query>, precision: Precision) -> Expected {
-        let both = |query| (query, self.row(query, Precision::F64), self.row(query, precision));
-        Expected { precision, rows: queries.into_par_iter().map(both).collect() }
+        self.expect_with_dropout(queries, precision, None)
+    }
+
+    /// As [`expect`](Self::expect).
+    pub fn expect_with_dropout(
+        &self,
+        queries: Vec<Query>,
+        precision: Precision,
+        dropout: Option<Dropout<'_>>,
+    ) -> Expected {
+        Expected::new(queries, precision, |query| {
+            [Precision::F64, precision].map(|its| self.row_with_dropout(query, its, dropout))
+        })
+    }
+}
+
+/// A whole tensor, such as a gradient, in f64 and by plain attention.
+#[derive(Debug)]
+pub struct ExpectedTensor {
+    name: &'static str,
+    /// What the third index counts.
+    row: &'static str,
+    precision: Precision,
+    samples: Vec<Sample>,
+    /// The rounding step is taken at no less than this. It is for sums whose terms cancel.
+    pub(crate) least_magnitude: f64,
+}
+
+impl ExpectedTensor {
+    pub(crate) fn new(name: &'static str, row: &'static str, precision: Precision) -> Self {
+        Self { name, row, precision, samples: Vec::new(), least_magnitude: 0.0 }
+    }
+
+    /// `is_reached` says whether any visible key adds to the element.
+    pub(crate) fn push(&mut self, query: Query, column: usize, [exact, plain]: [f64; 2], is_reached: bool) {
+        self.samples.push(Sample { query, column, got: 0.0, exact, plain, unit: 1.0, strict: !is_reached });
+    }
+
+    /// Checks the tensor, given by row and column. An element that no visible key adds to must be exactly 0.
+    pub fn check(&self, got: impl Fn(Query, usize) -> f32) -> Result<Errors, String> {
+        let samples =
+            self.samples.iter().map(|&sample| Sample { got: got(sample.query, sample.column).into(), ..sample });
+        judge([self.name, self.row], samples, |magnitude| self.precision.step(magnitude.max(self.least_magnitude)))
     }
 }
 
 impl Expected {
+    /// `rows` gives the exact row and the plain one.
+    pub(crate) fn new(queries: Vec<Query>, precision: Precision, rows: impl Fn(Query) -> [Row; 2] + Sync) -> Self {
+        let both = |query| {
+            let [exact, plain] = rows(query);
+            (query, exact, plain)
+        };
+        Self { precision, rows: queries.into_par_iter().map(both).collect() }
+    }
+
     /// The rows, in f64.
     pub fn exact_rows(&self) -> impl Iterator<Item = (Query, &Row)> {
         self.rows.iter().map(|(query, exact, _)| (*query, exact))
@@ -66,14 +116,14 @@ impl Expected {
     pub fn check_out(&self, got: impl Fn(Query, usize) -> f32) -> Result<Errors, String> {
         let samples = self.samples(|row| &row.out, got);
         let samples = samples.map(|(sample, row)| Sample { strict: row.lse == f64::NEG_INFINITY, ..sample });
-        judge("out", samples, |magnitude| self.precision.step(magnitude))
+        judge(["out", "query"], samples, |magnitude| self.precision.step(magnitude))
     }
 
     /// Checks the weights, given by row and key. A hidden key's must be exactly 0.
     pub fn check_probs(&self, got: impl Fn(Query, usize) -> f32) -> Result<Errors, String> {
         let samples = self.samples(|row| &row.probs, got);
         let samples = samples.map(|(sample, _)| Sample { strict: sample.exact == 0.0, ..sample });
-        judge("probs", samples, |magnitude| self.precision.step(magnitude))
+        judge(["probs", "query"], samples, |magnitude| self.precision.step(magnitude))
     }
 
     /// Checks the LSE, with errors in rounding steps.
@@ -87,7 +137,7 @@ impl Expected {
             strict: sample.exact.is_infinite(),
             ..sample
         });
-        judge("lse", samples, |_| 1.0)
+        judge(["lse", "query"], samples, |_| 1.0)
     }
 
     fn samples(
@@ -118,7 +168,11 @@ impl Spread {
     }
 }
 
-fn judge(name: &str, samples: impl Iterator<Item = Sample>, step: impl Fn(f64) -> f64) -> Result<Errors, String> {
+fn judge(
+    [name, row]: [&str; 2],
+    samples: impl Iterator<Item = Sample>,
+    step: impl Fn(f64) -> f64,
+) -> Result<Errors, String> {
     let describe = |&Sample { query: Query { batch, head, q_idx }, column, got, exact, .. }| {
         format!("{name}[{batch},{head},{q_idx},{column}] is {got:.4e}, not {exact:.4e}")
     };
@@ -143,7 +197,7 @@ fn judge(name: &str, samples: impl Iterator<Item = Sample>, step: impl Fn(f64) -
     let (mean, mean_allowed) = (ours.sum / count, 1.5 * plain.sum / count + step(size.sum / count));
     if max > max_allowed {
         let marked = samples.iter().map(|sample| (sample.query, sample.column, sample.our_error() > max_allowed));
-        return Err(format!("{} (error {max:.1e} > {max_allowed:.1e}); {}", describe(worst), region(marked)));
+        return Err(format!("{} (error {max:.1e} > {max_allowed:.1e}); {}", describe(worst), region_of(row, marked)));
     }
     if mean > mean_allowed {
         return Err(format!("mean error {mean:.2e} > {mean_allowed:.2e}; at worst {}", describe(worst)));

@@ -1,14 +1,25 @@
 //! The checks, by name.
 
+mod backward;
+mod bad;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod decode;
 mod dims;
+mod dropout;
+mod fp8;
+mod int8;
+mod invariant;
+mod latent;
+mod mass;
 mod packing;
+mod paged;
 mod pitfalls;
 #[cfg(feature = "cuda")]
 mod ptx;
 mod rows;
 mod shapes;
+mod sparse;
 mod variants;
 
 use anyhow::Result;
@@ -16,6 +27,7 @@ use attnsmith::{DType, Device};
 
 use crate::Rig;
 use crate::case::Case;
+use crate::features::Latent;
 
 type Body<D> = Box<dyn Fn(&Rig<D>) -> Result<()> + Send + Sync>;
 
@@ -38,6 +50,16 @@ impl<D: Device> Check<D> {
         Self::new(name, move |rig| rig.verify(cases()))
     }
 
+    /// As `cases`, for those that `cases` derives from one.
+    fn of(name: impl Into<String>, base: Case, cases: fn(&Case) -> Vec<Case>) -> Self {
+        Self::new(name, move |rig| rig.verify(cases(&base)))
+    }
+
+    /// One small case, for a first look at a kernel, and for tools that run it slowly.
+    fn tiny(area: &str, name: &str, case: Case) -> Self {
+        Self::of(format!("{area}::tiny_{name}"), case, |case| vec![case.clone()])
+    }
+
     fn quick_if(self, quick: bool) -> Self {
         Self { quick, ..self }
     }
@@ -54,10 +76,31 @@ impl<D: Device> Check<D> {
 
 /// The whole suite.
 pub fn checks<D: Device>() -> Vec<Check<D>> {
-    [shapes::checks(), packing::checks(), pitfalls::checks(), variants::checks(), dims::checks(), rows::checks()]
-        .into_iter()
-        .flatten()
-        .collect()
+    let areas = [
+        shapes::checks(),
+        packing::checks(),
+        pitfalls::checks(),
+        variants::checks(),
+        dims::checks(),
+        paged::checks(),
+        decode::checks(),
+        fp8::checks(),
+        latent::checks(),
+        sparse::checks(),
+        mass::checks(),
+        invariant::checks(),
+        bad::checks(),
+        backward::checks(),
+        dropout::checks(),
+        int8::checks(),
+        rows::checks(),
+    ];
+    areas.into_iter().flatten().collect()
+}
+
+/// The whole suite, and the checks of what only a CPU serves.
+pub fn cpu_checks() -> Vec<Check<attnsmith::Cpu>> {
+    checks().into_iter().chain(int8::cpu_checks()).collect()
 }
 
 /// The whole suite, and the checks that only a GPU can run.
@@ -73,4 +116,12 @@ fn bf16_128() -> Case {
 
 fn f16_64() -> Case {
     Case::new(DType::F16, 64)
+}
+
+/// DeepSeek's absorbed attention.
+fn mla() -> Case {
+    Case {
+        scale: Some(192f32.powf(-0.5) / 2.0),
+        ..Case::new(DType::Bf16, 576).latent(512, Latent::Joined).causal().heads(16, 1)
+    }
 }

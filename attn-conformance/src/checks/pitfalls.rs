@@ -7,14 +7,13 @@ use anyhow::{Context, Result, ensure};
 use attnsmith::{Align, DType, Device, ErrorKind, Layout};
 
 use super::{Check, bf16_128, f16_64};
+use crate::Rig;
 use crate::case::{Case, Memory, Values};
-use crate::custom::VARIANTS;
+use crate::custom::named;
 use crate::data::Data;
 use crate::masks::{Mask, Pattern};
 use crate::memory::Strides;
 use crate::rig::is_kind;
-use crate::staged::{Destination, Staged};
-use crate::{Phase, Rig};
 
 /// One more than a CUDA grid's second and third axes can hold.
 const PAST_GRID: usize = 65_536;
@@ -161,39 +160,24 @@ fn infinite_bias_only_added<D: Device>(rig: &Rig<D>) -> Result<()> {
     require_three_quarters(rig, &case, &data)
 }
 
-fn require_three_quarters<D: Device>(rig: &Rig<D>, case: &Case, data: &Data) -> Result<()> {
+pub fn require_three_quarters<D: Device>(rig: &Rig<D>, case: &Case, data: &Data) -> Result<()> {
     rig.targets.iter().try_for_each(|target| {
         rig.run(target, case, data, |written| {
-            let wrong = written.out.iter().find(|&&value| value != 0.75);
+            let wrong = written["out"].values.iter().find(|&&value| value != 0.75);
             ensure!(wrong.is_none(), "out is {wrong:?}, not 0.75");
-            let lse = written.lse.unwrap_or_default();
+            let lse = &written["lse"].values;
             ensure!((lse[0] - 4f32.ln()).abs() < 1e-5, "lse is {}, not ln 4", lse[0]);
             Ok(())
         })
     })
 }
 
-/// One plan and one workspace, many times, with no wait between the runs. A race shows as other bits.
 fn repeated_runs<D: Device>(rig: &Rig<D>) -> Result<()> {
     let base = bf16_128().causal().heads(16, 2);
     for case in [base.dense(2, 520, 520), base.dense(1, 1, 4096), base.ragged(&[(130, 300), (1, 40), (260, 260)])] {
-        let data = Data::new(&case);
-        for target in rig.targets.iter().filter(|target| case.work() <= target.max_work) {
-            let (device, staged) = (&target.device, Staged::new(&target.device, &case, &data)?);
-            let inputs = staged.inputs()?;
-            let plan = rig.plan(target, &case, &data, &inputs)?;
-            let label = format!("{} {case}", plan.kernel_name());
-            let mut destination = Destination::new(device, &case, &plan)?;
-            let mut bits_after = |runs| -> Result<Vec<u32>> {
-                (rig.observer)(Phase::Device, &label);
-                (0..runs).try_for_each(|_| destination.run(device, &plan, &inputs))?;
-                let written = destination.read(device)?;
-                (rig.observer)(Phase::Host, &label);
-                Ok(written.out.iter().chain(written.lse.iter().flatten()).map(|value| value.to_bits()).collect())
-            };
-            ensure!(bits_after(1)? == bits_after(2)?, "{label}: a later run gave other bits");
-            staged.require_unchanged()?;
-        }
+        let (data, mut targets) =
+            (Data::new(&case), rig.targets.iter().filter(|target| case.work() <= target.max_work));
+        targets.try_for_each(|target| rig.require_same_bits(target, &case, &data, 1))?;
     }
     Ok(())
 }
@@ -245,7 +229,7 @@ fn tensors(plain: &Case) -> Vec<(Case, Case)> {
         Case { sinks: true, ..plain.clone() },
         Case { key_padding: Some(Pattern::Scattered), ..plain.clone() },
         Case { mask: Some(Mask::new(DType::Bool, Pattern::Scattered, "qk")), ..plain.clone() },
-        Case { custom: VARIANTS.iter().find(|custom| custom.name == "relative_bias"), ..plain.clone() },
+        Case { custom: named("relative_bias"), ..plain.clone() },
     ];
     changed.into_iter().map(|changed| (plain.clone(), changed)).collect()
 }
@@ -253,9 +237,12 @@ fn tensors(plain: &Case) -> Vec<(Case, Case)> {
 fn each_changes_the_result<D: Device>(rig: &Rig<D>, pairs: fn(&Case) -> Vec<(Case, Case)>) -> Result<()> {
     for (before, after) in pairs(&f16_64().heads(2, 2).dense(1, 20, 40)) {
         for target in &rig.targets {
-            let before = rig.run(target, &before, &Data::new(&before), |written| Ok(written.out))?;
+            let before = rig.run(target, &before, &Data::new(&before), Ok)?;
             rig.run(target, &after, &Data::new(&after), |written| {
-                ensure!(before.iter().zip(&written.out).any(|(a, b)| (a - b).abs() > 0.05), "the result didn't change");
+                ensure!(
+                    before["out"].values.iter().zip(&written["out"].values).any(|(a, b)| (a - b).abs() > 0.05),
+                    "the result didn't change"
+                );
                 Ok(())
             })?;
         }

@@ -4,7 +4,7 @@ use attnsmith::{Align, DType, Device, Layout};
 
 use super::{Check, bf16_128, f16_64};
 use crate::case::{Case, Memory, Values};
-use crate::custom::VARIANTS;
+use crate::custom::{VARIANTS, named};
 use crate::masks::{Mask, Pattern};
 use crate::memory::Strides;
 
@@ -48,12 +48,30 @@ fn at_every_shape(base: &Case) -> Vec<Case> {
         base.dense(2, 1, 1300),
         base.ragged(&[(130, 300), (0, 4), (2, 0), (1, 77), (270, 270)]),
     ];
-    let keeps_scores = !base.alibi
-        && !base.sinks
-        && base.mask.is_none_or(|mask| mask.dtype == DType::Bool)
-        && base.custom.is_none_or(|custom| custom.score.is_none());
-    cases.extend(keeps_scores.then(|| base.dense(2, 300, 1100).values(Values::Counting)));
+    cases.extend(keeps_scores(base).then(|| base.dense(2, 300, 1100).values(Values::Counting)));
     cases
+}
+
+/// Whether a Q of zeros leaves every score 0, so that the LSE counts the keys.
+pub fn keeps_scores(case: &Case) -> bool {
+    !case.alibi
+        && !case.sinks
+        && case.mask.is_none_or(|mask| mask.dtype == DType::Bool)
+        && case.custom.is_none_or(|custom| custom.score.is_none())
+}
+
+/// Every built-in feature, and a custom score.
+pub fn everything(dtype: DType) -> Case {
+    Case {
+        window_left: Some(170),
+        softcap: Some(4.0),
+        alibi: true,
+        sinks: true,
+        key_padding: Some(Pattern::Scattered),
+        mask: Some(Mask::new(DType::F32, Pattern::Scattered, "b1qk")),
+        custom: named("relative_bias"),
+        ..Case::new(dtype, 64).causal().heads(3, 1)
+    }
 }
 
 fn windows(base: &Case, left: bool, right: bool) -> Vec<Case> {
@@ -116,15 +134,5 @@ fn masks(base: &Case, dtype: DType) -> Vec<Case> {
 }
 
 fn all_at_once(dtype: DType) -> Vec<Case> {
-    let base = Case {
-        window_left: Some(170),
-        softcap: Some(4.0),
-        alibi: true,
-        sinks: true,
-        key_padding: Some(Pattern::Scattered),
-        mask: Some(Mask::new(DType::F32, Pattern::Scattered, "b1qk")),
-        custom: VARIANTS.iter().find(|custom| custom.name == "relative_bias"),
-        ..Case::new(dtype, 64).causal().heads(3, 1)
-    };
-    at_every_shape(&base).into_iter().chain(probs(&base)).collect()
+    at_every_shape(&everything(dtype)).into_iter().chain(probs(&everything(dtype))).collect()
 }

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use attn_conformance::{Check, Target, checks, cpu_targets};
+use attn_conformance::{Check, Target, cpu_checks, cpu_targets};
 use attnsmith::Device;
 use clap::Parser;
 
@@ -74,7 +74,7 @@ fn on_chosen_device(cli: &Cli) -> Result<ExitCode> {
         }
     });
     match name {
-        "cpu" => run(cli, name, (cpu_targets(), checks())),
+        "cpu" => run(cli, name, (cpu_targets(), cpu_checks())),
         "cuda" => run(cli, name, cuda_suite().context("a GPU is required")?),
         _ => bail!("this program was built without a back end for `{name}`"),
     }
