@@ -14,6 +14,8 @@ pub struct Target {
     registers: usize,
     /// Whether it multiplies pairs of `bf16`s. Decoding is bound by memory, so it has no use for that.
     in_pairs: bool,
+    /// The further feature with which it multiplies bytes.
+    vnni: Option<&'static str>,
 }
 
 const AVX512: Target = Target {
@@ -24,16 +26,28 @@ const AVX512: Target = Target {
     lanes: 16,
     registers: 32,
     in_pairs: false,
+    vnni: Some("avx512vnni"),
+};
+
+const AVX2: Target = Target {
+    isa: "Avx2",
+    features: Some("avx2,fma,f16c"),
+    vector_type: "Avx2",
+    lanes: 8,
+    registers: 16,
+    vnni: Some("avxvnni"),
+    ..AVX512
 };
 
 pub const TARGETS: [Target; 4] = [
-    Target { isa: "Portable", arch: None, features: None, vector_type: "Portable", lanes: 4, registers: 16, ..AVX512 },
-    Target { isa: "Avx2", features: Some("avx2,fma,f16c"), vector_type: "Avx2", lanes: 8, registers: 16, ..AVX512 },
+    Target { isa: "Portable", arch: None, features: None, vector_type: "Portable", lanes: 4, vnni: None, ..AVX2 },
+    AVX2,
     AVX512,
     Target {
         isa: "Avx512Bf16",
         features: Some("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16"),
         in_pairs: true,
+        vnni: None,
         ..AVX512
     },
 ];
@@ -41,8 +55,6 @@ pub const TARGETS: [Target; 4] = [
 /// The runtime's `PANEL_VECTORS` and `DIRECT_ROWS`. Generated code doesn't compile if they differ.
 const PANEL_VECTORS: usize = 2;
 const DIRECT_ROWS: usize = 4;
-/// How far ahead the direct loops prefetch: about a memory latency's worth of work.
-const KEYS_AHEAD: usize = 16;
 const CACHE_LINE_BYTES: usize = 64;
 
 /// What `family.rs.j2` prints.
@@ -52,17 +64,21 @@ pub struct Family {
     vector_type: &'static str,
     target_feature: String,
     lanes: usize,
-    dims: Vec<Dim>,
     packed: Packed,
     direct: Option<Direct>,
 }
 
-/// A QK loop's head dim, as Rust.
+/// One packed QK loop, as pieces of Rust.
 #[derive(Serialize)]
-struct Dim {
+struct Scores {
     name: String,
+    target_feature: String,
+    word: &'static str,
     served: String,
     depth: String,
+    multiply: &'static str,
+    /// The call that makes floats of the sums.
+    convert: &'static str,
 }
 
 #[derive(Serialize)]
@@ -70,13 +86,13 @@ struct Packed {
     rows: usize,
     vectors: usize,
     multiply: &'static str,
+    scores: Vec<Scores>,
 }
 
 #[derive(Serialize)]
 struct Direct {
-    types: [&'static str; 3],
+    types: [&'static str; 5],
     blocks: Vec<DirectBlock>,
-    keys_ahead: usize,
     line_bytes: usize,
 }
 
@@ -95,25 +111,21 @@ impl Target {
     pub fn family(&self, head_dims: &[usize]) -> Family {
         // The portable loops serve few machines, so they are not worth compiling again for each dim.
         let specialised = head_dims.iter().filter(|dim| self.features.is_some() && dim.is_multiple_of(self.lanes));
-        let any = Dim { name: "any".to_owned(), served: "None".to_owned(), depth: "args.depth".to_owned() };
+        let scores = specialised.map(|&dim| self.scores_for(dim)).chain([self.scores()]).chain(self.byte_scores());
         Family {
             isa: self.isa,
             vector_type: self.vector_type,
-            target_feature: self
-                .features
-                .map(|list| format!("#[target_feature(enable = {list:?})]"))
-                .unwrap_or_default(),
+            target_feature: self.features.map(target_feature).unwrap_or_default(),
             lanes: self.lanes,
-            dims: specialised.map(|&dim| self.dim(dim)).chain([any]).collect(),
             packed: Packed {
                 rows: self.accumulators() / PANEL_VECTORS,
                 vectors: PANEL_VECTORS,
-                multiply: if self.in_pairs { "dot_pairs" } else { "mul_add" },
+                multiply: self.multiply(),
+                scores: scores.collect(),
             },
             direct: (!self.in_pairs).then(|| Direct {
-                types: ["f32", "f16", "bf16"],
+                types: ["f32", "f16", "bf16", "E4M3", "E5M2"],
                 blocks: (1..=DIRECT_ROWS).map(|rows| self.direct_block(rows)).collect(),
-                keys_ahead: KEYS_AHEAD,
                 line_bytes: CACHE_LINE_BYTES,
             }),
         }
@@ -124,9 +136,38 @@ impl Target {
         self.registers * 3 / 4
     }
 
-    fn dim(&self, dim: usize) -> Dim {
+    fn multiply(&self) -> &'static str {
+        if self.in_pairs { "dot_pairs" } else { "mul_add" }
+    }
+
+    /// The loop for any head dim.
+    fn scores(&self) -> Scores {
+        Scores {
+            name: "any".to_owned(),
+            target_feature: self.features.map(target_feature).unwrap_or_default(),
+            word: if self.in_pairs { "Pair" } else { "Float" },
+            served: "None".to_owned(),
+            depth: "args.depth".to_owned(),
+            multiply: self.multiply(),
+            convert: "",
+        }
+    }
+
+    fn scores_for(&self, dim: usize) -> Scores {
         let words = if self.in_pairs { dim / 2 } else { dim };
-        Dim { name: format!("d{dim}"), served: format!("Some({dim})"), depth: words.to_string() }
+        Scores { name: format!("d{dim}"), served: format!("Some({dim})"), depth: words.to_string(), ..self.scores() }
+    }
+
+    fn byte_scores(&self) -> Option<Scores> {
+        let (features, vnni) = self.features.zip(self.vnni)?;
+        Some(Scores {
+            name: "int8".to_owned(),
+            target_feature: target_feature(&format!("{features},{vnni}")),
+            word: "Bytes",
+            multiply: "dot_bytes",
+            convert: ".integers_to_floats()",
+            ..self.scores()
+        })
     }
 
     fn direct_block(&self, rows: usize) -> DirectBlock {
@@ -137,4 +178,8 @@ impl Target {
         let widths = vec![across.min(64 / self.lanes), 1];
         DirectBlock { rows, keys, fours: sums.chunks(4).map(<[_]>::to_vec).collect(), widths }
     }
+}
+
+fn target_feature(list: &str) -> String {
+    format!("#[target_feature(enable = {list:?})]")
 }

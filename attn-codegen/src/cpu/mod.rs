@@ -41,11 +41,12 @@ pub fn loops(head_dims: &[usize]) -> TokenStream {
 
 /// A constant expression of type `&'static cpu::ScoreStage`. It has no unsafe code.
 pub fn score_stage(program: &Program) -> TokenStream {
-    let [score, mask] = [(&program.score, Output::Score), (&program.mask, Output::Mask)].map(|(expr, output)| {
+    let parts = [(&program.score, Output::Score), (&program.derivative, Output::Score), (&program.mask, Output::Mask)];
+    let [score, derivative, mask] = parts.map(|(expr, output)| {
         expr.as_ref().map_or(quote!(::core::option::Option::None), |expr| {
             let compiled = stage::compile(expr, output);
             quote!(::core::option::Option::Some(#compiled))
         })
     });
-    quote!(&const { ::attnsmith::__private::runtime::cpu::ScoreStage { score: #score, mask: #mask } })
+    quote!(&const { ::attnsmith::__private::runtime::cpu::ScoreStage { score: #score, derivative: #derivative, mask: #mask } })
 }

@@ -10,10 +10,10 @@ use attn_spec::Arg;
 use attn_spec::ir::{Expr, Node, Var};
 
 use super::Isa;
+use super::block::{Block, cut};
 use super::evaluator::{Evaluator, Register};
-use super::job::Job;
+use super::job::{Job, in_all_sequences};
 use super::loops::TILE_KEYS;
-use super::schedule::{Block, cut};
 use super::stage::ScoreRow;
 use crate::shape::Shape;
 
@@ -62,10 +62,6 @@ impl Grid {
     fn cells(&self, shape: &Shape) -> usize {
         self.heads.saturating_mul(self.rows(shape)).saturating_mul(self.columns())
     }
-}
-
-fn in_all_sequences(shape: &Shape, len: usize) -> usize {
-    if shape.is_ragged() { len } else { shape.batch.saturating_mul(len) }
 }
 
 /// A mask's mapped conjuncts.
@@ -138,7 +134,7 @@ impl<'a> BlockMap<'a> {
         let cells = |range: &Range<usize>, len: usize| range.start / len..range.end.div_ceil(len);
         let heads = if grid.heads > 1 { block.heads() } else { 0..1 };
         let rows = if grid.by_query { cells(&block.queries(), grid.cell[0]) } else { 0..1 };
-        let queries_before = if shape.is_ragged() { block.sequence.q_start } else { block.batch * shape.q_len };
+        let queries_before = self.job.rows_before(block.batch)[0];
         let mut seen = Seen::NOTHING;
         for (head, row) in heads.flat_map(|head| rows.clone().map(move |row| (head, row))) {
             let first = (head * grid.rows(shape) + grid.first_row(queries_before, block.batch) + row) * grid.columns();

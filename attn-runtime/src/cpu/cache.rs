@@ -5,8 +5,11 @@ use std::ops::Range;
 use attn_spec::DType;
 
 use super::job::{Job, read, row_address};
+use super::loops::KEYS_AHEAD;
+use super::rows::{Rows, fill_evenly};
 use crate::call::Operand;
 use crate::indices::Sequence;
+use crate::shape::Shape;
 
 /// The rows of K and V that belong to one KV head of one sequence, strided or in pages.
 #[derive(Clone)]
@@ -49,11 +52,43 @@ impl<'a> Cache<'a> {
         row_address(tensor, self.job.problem.shape.kv_dtype, outer, self.kv_head, row)
     }
 
+    /// The parts of a key, which are two if a latent cache keeps its further channels apart, and their lengths.
+    pub fn key_parts(&self) -> [(&'a Operand, usize); 2] {
+        let Job { call, problem, .. } = self.job;
+        let (k, tail, Shape { qk_dim, v_dim, kv_dtype, .. }) = (&call.k, &call.k_tail, problem.shape);
+        let follows = tail.address == k.address + v_dim * kv_dtype.size()
+            && [tail.batch, tail.head, tail.row] == [k.batch, k.head, k.row];
+        let head = if problem.key.storage.latent && !follows { v_dim } else { qk_dim };
+        [(k, head), (tail, qk_dim - head)]
+    }
+
+    /// Makes `rows` those of some keys, of which at least one is live. The first live key stands in for earlier ones.
+    pub fn locate(&self, (tensor, columns): (&Operand, usize), keys: &Range<usize>, rows: &mut Rows) {
+        let dtype = self.job.problem.shape.kv_dtype;
+        let (first, end) = (keys.start.max(self.live.start), self.live.end.min(keys.end + KEYS_AHEAD));
+        (rows.count, rows.dtype, rows.columns) = (keys.len(), dtype, columns);
+        let (dead, mut left) = rows.addresses[..end - keys.start].split_at_mut(first - keys.start);
+        let step = tensor.row * dtype.size();
+        dead.fill(self.row(tensor, first));
+        let Some((pages, size)) = self.pages else { return fill_evenly(left, self.row(tensor, first), step) };
+        let (mut page, mut row) = (first / size, first % size);
+        while !left.is_empty() {
+            let (run, rest) = left.split_at_mut((size - row).min(left.len()));
+            fill_evenly(run, row_address(tensor, dtype, pages[page] as usize, self.kv_head, row), step);
+            (left, page, row) = (rest, page + 1, 0);
+        }
+    }
+
+    /// As [`locate`](Self::locate), for the live keys at these positions.
+    pub fn locate_listed(&self, (tensor, columns): (&Operand, usize), positions: &[i32], rows: &mut Rows) {
+        let addresses = positions.iter().map(|&key| self.row(tensor, key as usize));
+        rows.set(self.job.problem.shape.kv_dtype, columns, addresses);
+    }
+
     /// The channels of a key, as stored.
     pub fn key(&self, key: usize) -> impl Iterator<Item = f32> + use<> {
-        let Job { call, problem, .. } = self.job;
-        let head = if problem.key.storage.latent { problem.shape.v_dim } else { problem.shape.qk_dim };
-        self.channels(&call.k, key, head).chain(self.channels(&call.k_tail, key, problem.shape.qk_dim - head))
+        let [head, tail] = self.key_parts().map(|(tensor, columns)| self.channels(tensor, key, columns));
+        head.chain(tail)
     }
 
     /// The channels of a key's value, as stored.

@@ -7,35 +7,39 @@ use attn_spec::DType;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+use super::block::Block;
 use super::isa::per_isa;
 use super::job::{Job, row_address};
-use super::schedule::Block;
 use super::softmax::shift;
 use super::state::State;
 use super::{Isa, math};
 
-/// Writes the output and the LSE, and turns the scores in `probs` into weights.
+/// Writes the output, times `factor`, and the LSE, and turns the scores in `probs` into weights.
 ///
 /// # Safety
 /// The machine must have `isa`, and the block's rows be no other thread's to write.
-pub unsafe fn finish(isa: Isa, job: &Job<'_>, block: &Block, state: &mut State<'_>) {
+pub unsafe fn finish(isa: Isa, job: &Job<'_>, block: &Block, state: &mut State<'_>, factor: f32) {
     let dtype = job.problem.shape.dtype;
     for (index, row) in block.rows.clone().enumerate() {
         let (head, q_idx) = block.query(row);
         let (at, max, sum) = (block.sequence.q_start + q_idx, state.maxima[index], state.sums[index]);
-        // A row with nothing visible has zeros above the line too.
-        let divisor = if sum == 0.0 { 1.0 } else { sum };
+        let out = row_address(&job.call.out, dtype, block.batch, head, at);
         // SAFETY: this function's own conditions.
         unsafe {
-            write_row(isa, state.row(index), divisor, dtype, row_address(&job.call.out, dtype, block.batch, head, at));
+            write_row(isa, state.row(index), [divisor(sum), factor], dtype, out);
             if job.call.lse.is_some() {
                 job.write_lse(block.batch, head, at, max + sum.ln());
             }
             if let Some(scores) = probs(job, block, row) {
-                normalise(isa, scores, shift(max), divisor);
+                normalise(isa, scores, shift(max), divisor(sum));
             }
         }
     }
+}
+
+/// What a row is divided by. One with nothing visible has zeros above the line too.
+pub fn divisor(sum: f32) -> f32 {
+    if sum == 0.0 { 1.0 } else { sum }
 }
 
 /// A row's weights, if the call returns them. They hold its scores until [`finish`].
@@ -51,12 +55,14 @@ pub unsafe fn probs<'a>(job: &Job<'a>, block: &Block, row: usize) -> Option<&'a 
 }
 
 per_isa! {
+    /// Divides by the first of `scaling`, multiplies by the second, and rounds.
+    ///
     /// # Safety
     /// `address` must be a writable row of as many elements as `totals`.
-    unsafe fn write_row<V>(totals: &mut [f32], divisor: f32, dtype: DType, address: usize) {
+    pub unsafe fn write_row<V>(totals: &mut [f32], scaling: [f32; 2], dtype: DType, address: usize) {
         let (start, len) = (with_exposed_provenance_mut::<u8>(address), totals.len());
         for total in &mut *totals {
-            *total /= divisor;
+            *total = *total / scaling[0] * scaling[1];
         }
         // SAFETY: this function's own conditions.
         unsafe {

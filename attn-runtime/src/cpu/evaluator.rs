@@ -150,6 +150,7 @@ fn compute(step: &Step, row: &ScoreRow<'_>, scores: &[f32], operands: &[Register
         Node::Float(bits) => out[0] = bits,
         Node::Scalar(slot, _) => out[0] = row.scalar(slot),
         Node::Var(Var::Score) => out.copy_from_slice(bytemuck::cast_slice(scores)),
+        Node::Var(Var::KvPos) if !row.listed.is_empty() => out.copy_from_slice(bytemuck::cast_slice(row.listed)),
         Node::Var(var) => {
             let first = row.coordinate(var);
             for (key, out) in out.iter_mut().enumerate() {
@@ -192,13 +193,13 @@ fn load<T: Stored<Value: Lane>>(
     let indices = index.map(|id| id.map_or(&[0; TILE_KEYS], |id| &operands[id]));
     let first = indices.map(|register| i32::from_lane(register[0]));
     match access {
-        Access::Run(axis) => {
+        Access::Run(axis) if row.listed.is_empty() => {
             let values = tensor.along(first, axis, out.len());
             for (out, value) in out.iter_mut().zip(&values) {
                 *out = value.lane();
             }
         }
-        Access::Line(axis) => {
+        Access::Run(axis) | Access::Line(axis) => {
             let (line, position) = (tensor.line(first, axis), indices[axis]);
             lanewise!(out, i32, |position| line.at([position, 0, 0, 0]));
         }

@@ -1,136 +1,235 @@
 //! The tiled forward pass.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 
-use super::block_map::BlockMap;
+use attn_spec::PvAccum;
+
+use super::block::Block;
+use super::dropout::Dropout;
 use super::job::Job;
 use super::kernel::Kernel;
-use super::loops::{SCORE_STRIDE, TILE_KEYS};
-use super::product::Product;
-use super::schedule::{Block, MAX_SPLIT_BLOCKS, cut};
-use super::scratch::{Evaluation, Operands, Scratch};
+use super::loops::{BAND_ROWS, SCORE_STRIDE};
+use super::mass::Mass;
+use super::product::{Method, Mixer};
+use super::quant::Statistics;
+use super::schedule::{self, Entry, MAX_SPREAD, Schedule, Spread, Task};
+use super::scorer::{Context, Scorer, Visit};
+use super::scratch::{Arena, slice_at};
 use super::state::State;
 use super::team::{Queue, Team};
 use super::visibility::{Span, Visibility};
 use super::{epilogue, softmax};
+use crate::plan::Problem;
+
+/// Of one worker's buffers, and of the whole workspace.
+pub fn bytes(kernel: &Kernel, problem: &Problem) -> [usize; 2] {
+    let worker = Arena::measure(|arena| Worker::new(arena, kernel, problem));
+    [worker, Arena::measure(|arena| Shared::new(arena, kernel, problem, worker))]
+}
 
 /// # Safety
 /// `kernel` must have been selected on this machine for the job's problem, and the job have its workspace.
 pub unsafe fn run(kernel: &Kernel, job: &Job<'_>, team: Team) {
-    let Kernel { isa, schedule, layout, rule, .. } = kernel;
-    let (workspace, rule) = (job.call.workspace, rule.as_ref());
-    let mapped = rule.and_then(|rule| rule.mapped.as_ref());
-    // SAFETY: this function's own conditions.
-    let map = mapped.map(|mapped| unsafe { BlockMap::new(*isa, job, mapped, layout.map_cells(workspace)) });
-    let run =
-        Run { kernel, job, visibility: Visibility { job, rule, map }, finished: [const { AtomicUsize::new(0) }; _] };
-    let (seats, tasks) = (Queue::new(schedule.workers), Queue::new(schedule.tasks()));
-    team.run(schedule.workers, &|| {
-        let Some(seat) = seats.take() else { return };
-        // SAFETY: each queue gives a number to one thread only.
-        unsafe {
-            let Scratch { operands, evaluation, scores, state } = layout.worker(workspace, seat);
-            let mut worker = Worker { run: &run, operands, evaluation, scores };
-            while let Some(task) = tasks.take() {
-                worker.perform(task, state);
-            }
+    let Job { problem, call, .. } = *job;
+    // SAFETY: this function's own conditions. Each queue gives a number to one thread only, and a step ends before the
+    // next begins.
+    unsafe {
+        let (memory, entries, cells) =
+            Shared::new(&mut Arena::at(call.workspace), kernel, problem, kernel.worker_bytes);
+        let context =
+            Context { kernel, job, visibility: Visibility::new(kernel.isa, job, kernel.rule.as_ref(), cells) };
+        let schedule = Schedule::new(job, &kernel.limits, entries);
+        let step = |tasks: usize, most_workers: usize, perform: &(dyn Fn(&mut Worker<'_>, usize) + Sync)| {
+            let (workers, tasks) = (tasks.min(most_workers), Queue::new(tasks));
+            let seats = Queue::new(workers);
+            team.run(workers, &|| {
+                let Some(seat) = seats.take() else { return };
+                let mut worker =
+                    Worker::new(&mut Arena::at(memory.workers + seat * kernel.worker_bytes), kernel, problem);
+                std::iter::from_fn(|| tasks.take()).for_each(|task| perform(&mut worker, task));
+            });
+        };
+
+        let kv_heads = problem.shape.kv_heads;
+        if problem.key.quant.is_some() {
+            step(problem.shape.batch * kv_heads, schedule.workers, &|worker, index| {
+                let visit = Visit::new(&context, Block::whole(job, index / kv_heads, index % kv_heads));
+                worker.scorer.quantiser.iter_mut().for_each(|quantiser| quantiser.survey(&visit, memory.statistics));
+            });
         }
-    });
+        let finished = [const { AtomicUsize::new(0) }; MAX_SPREAD];
+        step(schedule.tasks, schedule.workers, &|worker, task| {
+            worker.perform(&context, schedule.task(task), &memory, &finished);
+        });
+        if let Some(mass) = &memory.mass {
+            step(mass.tasks(job), kernel.limits.workers, &|worker, task| {
+                mass.sum(&context, task, &mut worker.scorer, worker.scores);
+            });
+        }
+    }
 }
 
-/// What the workers share.
-struct Run<'a> {
-    kernel: &'a Kernel,
-    job: &'a Job<'a>,
-    visibility: Visibility<'a>,
-    /// For each block, its splits that are done.
-    finished: [AtomicUsize; MAX_SPLIT_BLOCKS],
+/// The addresses of the workspace's parts that workers divide.
+struct Shared {
+    workers: usize,
+    spread_states: usize,
+    statistics: usize,
+    mass: Option<Mass>,
 }
 
+impl Shared {
+    /// With the memory of the schedule and of the block map.
+    fn new<'a>(
+        arena: &mut Arena<'a>,
+        kernel: &Kernel,
+        problem: &Problem,
+        worker_bytes: usize,
+    ) -> (Self, &'a mut [Entry], &'a mut [AtomicU8]) {
+        let shared = Self {
+            workers: arena.reserve::<u8>(kernel.limits.workers * worker_bytes),
+            spread_states: arena.reserve::<f32>(kernel.limits.spread_floats),
+            statistics: Statistics::reserve(arena, problem),
+            mass: Mass::new(arena, problem),
+        };
+        (shared, Schedule::entries(arena, problem), kernel.needs.map(arena))
+    }
+}
+
+/// One thread's buffers. Its unsafe methods have the conditions of a [`Scorer`]'s.
 struct Worker<'a> {
-    run: &'a Run<'a>,
-    operands: Operands<'a>,
-    evaluation: Evaluation<'a>,
+    scorer: Scorer<'a>,
+    mixer: Mixer<'a>,
+    dropout: Option<Dropout<'a>>,
     scores: &'a mut [f32],
+    /// Of a block, and of one of its splits.
+    states: [&'a mut [f32]; 2],
 }
 
-impl Worker<'_> {
-    /// # Safety
-    /// The task must be one of the schedule's, and this its only call.
-    unsafe fn perform(&mut self, task: usize, own_state: &mut [f32]) {
-        let Run { kernel: Kernel { isa, schedule, layout, .. }, job, ref finished, .. } = *self.run;
-        let (index, split) = (task / schedule.splits, task % schedule.splits);
-        let Some(block) = schedule.block(job, index) else { return };
-        let state_in = |memory| State::over(memory, block.rows.len(), job.problem.shape.v_dim);
-        let mut state = state_in(own_state);
-        // SAFETY: a split's state is its task's until that is counted as finished, and then the last finisher's. So
-        // are the block's outputs.
-        unsafe {
-            let state_of = |split| state_in(layout.split_state(job.call.workspace, index * schedule.splits + split));
-            if schedule.splits == 1 {
-                self.gather(&block, split, &mut state);
-            } else {
-                self.gather(&block, split, &mut state_of(split));
-                if finished[index].fetch_add(1, Ordering::AcqRel) + 1 < schedule.splits {
-                    return;
-                }
-                state.clear(1);
-                (0..schedule.splits).for_each(|split| state.merge(&mut state_of(split)));
-            }
-            epilogue::finish(*isa, job, &block, &mut state);
+impl<'a> Worker<'a> {
+    fn new(arena: &mut Arena<'a>, kernel: &Kernel, problem: &Problem) -> Self {
+        let mut mixer = Mixer::new(arena, Method::Packed(kernel.loops.packed[1]), problem.shape.v_dim);
+        mixer.carries = problem.key.quant.is_some_and(|quant| quant.pv_accum == PvAccum::Single);
+        let state = State::floats(kernel.limits.block_rows, problem.shape.v_dim);
+        Self {
+            scorer: Scorer::new(arena, kernel, problem),
+            mixer,
+            dropout: Dropout::new(arena, kernel, problem),
+            scores: arena.take(BAND_ROWS * SCORE_STRIDE),
+            states: [arena.take(state), arena.take(state)],
         }
     }
 
-    /// Computes a block's state over one split of its keys.
-    unsafe fn gather(&mut self, block: &Block, split: usize, state: &mut State<'_>) {
-        let Run { kernel, visibility, .. } = self.run;
-        let span = visibility.of_block(block, &mut self.evaluation);
-        let span = span.part(kernel.schedule.split(span.keys.clone(), split));
-        // SAFETY: the conditions are those of `perform`.
+    /// `finished` counts each spread block's splits that are done. This must be the task's only call.
+    unsafe fn perform(&mut self, context: &Context<'_>, task: Task, memory: &Shared, finished: &[AtomicUsize]) {
+        let (Context { kernel, job, .. }, Task { block, splits, spread }) = (context, task);
+        let (rows, channels) = (block.rows.len(), job.problem.shape.v_dim);
+        let [own, spare] = std::mem::take(&mut self.states);
+        // SAFETY: the survey is over. A split's state is its task's until that is counted as finished, and then the last
+        // finisher's. So are the block's outputs.
         unsafe {
-            self.sweep(block, &span, split == 0, false, state);
+            let statistics =
+                job.problem.key.quant.map(|_| Statistics::of(memory.statistics, &job.problem.shape, &block));
+            let visit = Visit { statistics, ..Visit::new(context, block) };
+            let mut state = State::over(own, rows, channels);
+            self.scorer.start(&visit);
+            self.mixer.method = visit.methods()[1];
+            self.dropout.iter_mut().for_each(|dropout| dropout.start(job, &visit.block));
+            let is_complete = if let Some(Spread { split, block, states: [first, floats] }) = spread {
+                let at = |split: usize| memory.spread_states + (first + split * floats) * size_of::<f32>();
+                let state_of = |split| State::over(slice_at(at(split), floats), rows, channels);
+                self.gather(&visit, splits, split, &mut state_of(split));
+                let is_last = finished[block].fetch_add(1, Ordering::AcqRel) + 1 == splits;
+                if is_last {
+                    state.clear(1);
+                    (0..splits).for_each(|split| state.merge(&mut state_of(split)));
+                }
+                is_last
+            } else if splits > 1 {
+                let mut part = State::over(spare, rows, channels);
+                state.clear(1);
+                for split in 0..splits {
+                    self.gather(&visit, splits, split, &mut part);
+                    state.merge(&mut part);
+                }
+                true
+            } else {
+                self.gather(&visit, 1, 0, &mut state);
+                true
+            };
+            if is_complete {
+                memory.mass.iter().for_each(|mass| mass.keep(job, &visit.block, &state));
+                self.scorer.quantiser.iter().for_each(|quantiser| quantiser.restore(&visit, &mut state));
+                let factor = visit.cache.scales[1] * job.problem.dropout.map_or(1.0, |rate| rate.boost);
+                epilogue::finish(kernel.isa, job, &visit.block, &mut state, factor);
+            }
+        }
+        self.states = [own, spare];
+    }
+
+    /// Computes a block's state over one split of its keys.
+    unsafe fn gather(&mut self, visit: &Visit<'_>, splits: usize, split: usize, state: &mut State<'_>) {
+        let (kernel, block) = (visit.context.kernel, &visit.block);
+        let mut span = self.scorer.keys_of(visit, block);
+        if splits > 1 {
+            // The cuts follow the whole sequence, so that the height of blocks changes no bit.
+            let whole = Block { rows: 0..block.sequence.q_len * block.group, ..*block };
+            let all = if whole.rows == block.rows { span.clone() } else { self.scorer.keys_of(visit, &whole) };
+            let share = schedule::share(&all.keys, splits, split);
+            span.keys = share.start.max(span.keys.start)..share.end.min(span.keys.end);
+        }
+        // SAFETY: the type's conditions.
+        unsafe {
+            self.sweep(visit, span.clone(), split == 0, false, state);
             // A hidden key's value may be anything, and 0 times NaN is NaN. That is rare, so it is looked for after.
-            if (span.is_masked() || kernel.score.is_some()) && !state.is_finite() {
-                self.sweep(block, &span, split == 0, true, state);
+            if (span.is_masked() || kernel.score.is_some()) && !state.is_finite(kernel.isa) {
+                self.sweep(visit, span, split == 0, true, state);
             }
         }
     }
 
     /// The main loop.
-    unsafe fn sweep(&mut self, block: &Block, span: &Span, with_sinks: bool, guarded: bool, state: &mut State<'_>) {
-        let Self { run: Run { kernel, job, visibility, .. }, operands, evaluation, scores } = self;
-        // SAFETY: the kernel is for this machine and problem, spans stay inside the sequence and start at a whole
-        // step, and the weights of a row's keys are one task's to write.
+    unsafe fn sweep(
+        &mut self,
+        visit: &Visit<'_>,
+        mut left: Span,
+        with_sinks: bool,
+        guarded: bool,
+        state: &mut State<'_>,
+    ) {
+        let (Self { scorer, mixer, dropout, scores, .. }, block) = (self, &visit.block);
+        let Context { kernel, job, .. } = visit.context;
+        // SAFETY: the type's conditions. Spans start at a whole step, and a row's weights are one task's to write.
         unsafe {
-            let mut product = Product::new(kernel.loops, job, block, operands, guarded);
-            state.clear(product.band_rows());
+            state.clear(scorer.band_rows());
             for (index, row) in block.rows.clone().enumerate() {
                 if with_sinks && job.call.sinks.is_some() {
                     state.add_sink(index, job.sink(block.query(row).0));
                 }
                 epilogue::probs(job, block, row).into_iter().for_each(|probs| probs.fill(f32::NEG_INFINITY));
             }
-            for keys in cut(span.keys.clone(), TILE_KEYS) {
-                let Some(tile) = visibility.narrow(block, &span.part(keys), evaluation) else { continue };
-                product.load_tile(tile.keys.clone());
-                for band in block.bands(product.band_rows()) {
-                    let is_whole = band.rows == block.rows;
-                    let seen = if is_whole { Some(tile.clone()) } else { visibility.narrow(&band, &tile, evaluation) };
-                    let Some(seen) = seen else { continue };
-                    let (keys, rows) =
-                        (&seen.keys, band.rows.start - block.rows.start..band.rows.end - block.rows.start);
+            while let Some(tile) = scorer.next_tile(visit, &mut left) {
+                tile.locate(&visit.cache, (&job.call.v, job.problem.shape.v_dim), &mut mixer.source);
+                scorer.quantiser.iter_mut().for_each(|quantiser| quantiser.round_values(visit, &mut mixer.source));
+                mixer.load(guarded);
+                dropout.iter_mut().for_each(|dropout| dropout.load_tile(job, block, tile.span.keys.start));
+                for (rows, band) in block.bands(scorer.band_rows()) {
+                    let Some(seen) = scorer.narrow(visit, &band, &tile) else { continue };
+                    let keys = tile.within(&seen);
 
-                    product.scores(&rows, keys, scores);
-                    for modifier in kernel.score.iter().chain(kernel.mask.iter().filter(|_| seen.is_masked())) {
-                        modifier.apply(kernel.isa, job, &band, keys, scores, evaluation.registers);
-                    }
+                    scorer.multiply(visit, &band, &tile, &seen, scores);
+                    scorer.finish(visit, &band, &tile, &seen, scores);
                     for (row, scores) in band.rows.clone().zip(scores.chunks(SCORE_STRIDE)) {
                         let Some(probs) = epilogue::probs(job, block, row) else { break };
-                        probs[keys.clone()].copy_from_slice(&scores[..keys.len()]);
+                        probs[seen.keys.clone()].copy_from_slice(&scores[..keys.len()]);
                     }
                     let (maxima, sums) = (&mut state.maxima[rows.clone()], &mut state.sums[rows.clone()]);
                     let rescale = softmax::weigh(kernel.isa, scores, keys.len(), maxima, sums);
-                    product.mix(rows.len(), keys, scores, &rescale, &mut state.totals[rows.start * state.stride..]);
+                    dropout.iter().for_each(|dropout| dropout.apply(&rows, &keys, scores));
+                    scorer
+                        .quantiser
+                        .iter()
+                        .for_each(|quantiser| quantiser.round_weights(rows.len(), keys.len(), scores));
+                    mixer.mix(rows.len(), &keys, scores, &rescale, &mut state.totals[rows.start * state.stride..]);
                 }
             }
         }

@@ -5,7 +5,9 @@ use std::slice::from_raw_parts_mut;
 
 use attn_spec::DType;
 
+use super::Isa;
 use super::job::{Job, clear_row, read, row_address, write};
+use super::rows::dot;
 use crate::backward::GradientCall;
 use crate::call::Operand;
 use crate::indices::Sequence;
@@ -16,7 +18,7 @@ const COARSE_LSE: f32 = 4096.0;
 
 /// One row's softmax. A key's weight is `share * e^(score - lse)`, and its score's gradient is the weight times
 /// how far the weight's own gradient is above `delta`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Softmax {
     pub lse: f32,
@@ -26,18 +28,15 @@ pub struct Softmax {
 
 impl Softmax {
     /// # Safety
-    /// The row must be inside the tensors.
-    #[inline(always)]
-    pub unsafe fn of(job: &Job<'_>, gradients: &GradientCall, batch: usize, head: usize, row: usize) -> Self {
+    /// The machine must have `isa`, and the row be inside the tensors.
+    pub unsafe fn of(isa: Isa, job: &Job<'_>, gradients: &GradientCall, [batch, head, row]: [usize; 3]) -> Self {
         let Shape { dtype, v_dim, .. } = job.problem.shape;
-        let [out, grad_out] =
-            [&job.call.out, &gradients.out].map(|tensor| row_address(tensor, dtype, batch, head, row));
+        let rows = [&job.call.out, &gradients.out].map(|tensor| row_address(tensor, dtype, batch, head, row));
         // SAFETY: this function's own conditions.
         unsafe {
             let scalar = |tensor: Operand| read(DType::F32, row_address(&tensor, DType::F32, batch, head, row), 0);
-            let dot: f64 = (0..v_dim).map(|at| f64::from(read(dtype, out, at) * read(dtype, grad_out, at))).sum();
             let lse = scalar(job.call.lse.expect("the backward pass binds the LSE"));
-            Self { lse, share: 1.0, delta: dot as f32 - gradients.lse.map_or(0.0, scalar) }
+            Self { lse, share: 1.0, delta: dot(isa, dtype, rows, v_dim) - gradients.lse.map_or(0.0, scalar) }
         }
     }
 
@@ -52,19 +51,11 @@ impl Softmax {
     }
 }
 
-/// The queries of all heads and sequences.
-pub fn rows(shape: &Shape) -> usize {
-    shape.q_len.saturating_mul(if shape.is_ragged() { 1 } else { shape.batch }).saturating_mul(shape.q_heads)
-}
-
-/// Where among all [`rows`] those of one KV head of one sequence start.
-pub fn first_row(shape: &Shape, batch: usize, sequence: &Sequence, kv_head: usize) -> usize {
-    let before = if shape.is_ragged() { sequence.q_start } else { batch * shape.q_len };
-    before * shape.q_heads + kv_head * shape.group() * sequence.q_len
-}
-
 /// Writes the sinks' gradient, and zeros for the mask's and for the rows that no sequence uses.
-pub fn prepare(job: &Job<'_>, gradients: &GradientCall) {
+///
+/// # Safety
+/// The machine must have `isa`.
+pub unsafe fn prepare(isa: Isa, job: &Job<'_>, gradients: &GradientCall) {
     let shape = &job.problem.shape;
     let clear_keys = |batch: usize, keys: std::ops::Range<usize>| {
         for (key, head) in keys.flat_map(|key| (0..shape.kv_heads).map(move |head| (key, head))) {
@@ -90,7 +81,7 @@ pub fn prepare(job: &Job<'_>, gradients: &GradientCall) {
                 clear_row(&gradients.q, shape.dtype, [0, head, row], shape.qk_dim);
             }
             if let Some(sinks) = gradients.sinks {
-                write(DType::F32, sinks, head, of_sink(job, gradients, head));
+                write(DType::F32, sinks, head, of_sink(isa, job, gradients, head));
             }
         }
         if let Some((address, dims)) = gradients.mask.filter(|(_, dims)| !dims.contains(&0)) {
@@ -99,13 +90,13 @@ pub fn prepare(job: &Job<'_>, gradients: &GradientCall) {
     }
 }
 
-fn of_sink(job: &Job<'_>, gradients: &GradientCall, head: usize) -> f32 {
+unsafe fn of_sink(isa: Isa, job: &Job<'_>, gradients: &GradientCall, head: usize) -> f32 {
     let (sink, mut total) = (job.sink(head), 0.0);
     for batch in (0..job.problem.shape.batch).filter(|_| sink != f32::NEG_INFINITY) {
         let sequence = job.sequence(batch);
         for row in sequence.q_start..sequence.q_start + sequence.q_len {
-            // SAFETY: the row is in its sequence.
-            let Softmax { lse, delta, .. } = unsafe { Softmax::of(job, gradients, batch, head, row) };
+            // SAFETY: the row is in its sequence, and `prepare` requires the instruction set.
+            let Softmax { lse, delta, .. } = unsafe { Softmax::of(isa, job, gradients, [batch, head, row]) };
             total -= f64::from((sink - lse).exp() * delta);
         }
     }

@@ -46,6 +46,26 @@ impl Isa {
         }
     }
 
+    /// The `f32`s in one of its vectors.
+    pub(super) const fn lanes(self) -> usize {
+        match self {
+            Self::Portable => 4,
+            Self::Avx2 => 8,
+            Self::Avx512 | Self::Avx512Bf16 => 16,
+        }
+    }
+
+    /// Whether this machine multiplies bytes in this set's registers.
+    pub(super) fn has_vnni(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => std::arch::is_x86_feature_detected!("avxvnni"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 | Self::Avx512Bf16 => std::arch::is_x86_feature_detected!("avx512vnni"),
+            _ => false,
+        }
+    }
+
     #[cfg(target_arch = "x86_64")]
     fn has_own_features(self) -> bool {
         use std::arch::is_x86_feature_detected as has;
@@ -136,4 +156,21 @@ macro_rules! with_float {
     };
 }
 
-pub(super) use {per_isa, with_float};
+/// As [`with_float`], for a type that K and V can have.
+macro_rules! with_stored {
+    ($dtype:expr, $T:ident => $value:expr) => {
+        match $dtype {
+            attn_spec::DType::E4M3 => {
+                type $T = $crate::E4M3;
+                $value
+            }
+            attn_spec::DType::E5M2 => {
+                type $T = $crate::E5M2;
+                $value
+            }
+            dtype => $crate::cpu::isa::with_float!(dtype, $T => $value),
+        }
+    };
+}
+
+pub(super) use {per_isa, with_float, with_stored};

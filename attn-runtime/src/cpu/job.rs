@@ -3,13 +3,14 @@
 use std::ops::Range;
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 
-use attn_spec::dropout::{Rate, Stream};
+use attn_spec::dropout::Stream;
 use attn_spec::{Builtin, DType};
 use half::{bf16, f16};
 
 use crate::call::{Call, Operand};
 use crate::indices::{Indices, Sequence};
 use crate::plan::Problem;
+use crate::shape::Shape;
 use crate::{E4M3, E5M2, Result};
 
 /// A call whose sequences all lie inside its tensors.
@@ -35,6 +36,22 @@ impl<'a> Job<'a> {
         self.indices.sequence(batch)
     }
 
+    /// The queries and the keys that come before a sequence's, [in all sequences](in_all_sequences).
+    pub fn rows_before(&self, batch: usize) -> [usize; 2] {
+        let shape = &self.problem.shape;
+        if !shape.is_ragged() {
+            return [batch * shape.q_len, batch * shape.kv_len];
+        }
+        let Sequence { q_start, kv_start, .. } = self.sequence(batch);
+        [q_start, kv_start]
+    }
+
+    /// Where those of one KV head of one sequence start, among [all rows](all_rows).
+    pub fn first_row(&self, batch: usize, kv_head: usize) -> usize {
+        let shape = &self.problem.shape;
+        self.rows_before(batch)[0] * shape.q_heads + kv_head * shape.group() * self.sequence(batch).q_len
+    }
+
     /// The head's sink logit, or `-inf`, which is the same as none.
     pub fn sink(&self, head: usize) -> f32 {
         assert!(head < self.problem.shape.q_heads);
@@ -52,30 +69,22 @@ impl<'a> Job<'a> {
         })
     }
 
-    /// The rate of dropout and one head's draws, if weights are dropped.
-    pub fn dropout(&self, batch: usize, head: usize) -> Option<(Rate, Stream)> {
-        let (rate, rng) = self.problem.dropout.zip(self.call.rng)?;
+    /// One head's draws, in a call with dropout.
+    pub fn draws(&self, batch: usize, head: usize) -> Stream {
+        let rng = self.call.rng.expect("dropout requires a state");
         // SAFETY: the state is two `i64`s side by side.
-        let state = unsafe { *with_exposed_provenance::<[u64; 2]>(rng) };
-        Some((rate, Stream::new(state, batch as u32, head as u32)))
+        Stream::new(unsafe { *with_exposed_provenance::<[u64; 2]>(rng) }, batch as u32, head as u32)
     }
 
-    /// The keys among `live` that each entry of a sparse list names.
-    pub fn listed_keys(&self, list: &'a [i32], live: Range<usize>) -> impl Iterator<Item = Range<usize>> + use<'a> {
-        let block = self.problem.index_block;
-        let firsts = list.iter().filter_map(move |&index| Some(usize::try_from(index).ok()? * block));
-        firsts.map(move |first| first.max(live.start)..live.end.min(first + block))
-    }
-
-    /// One KV head's row of the keys' mass, if the call has that.
+    /// Some keys' mass for one KV head, if the call has that.
     ///
     /// # Safety
-    /// The row must exist, and be borrowed nowhere else.
-    pub unsafe fn key_mass(&self, batch: usize, kv_head: usize) -> Option<&'a mut [f32]> {
-        let mass = self.call.key_mass.as_ref().filter(|_| self.problem.shape.kv_len > 0)?;
-        let start = with_exposed_provenance_mut(row_address(mass, DType::F32, batch, kv_head, 0));
+    /// They must exist, and be borrowed nowhere else.
+    pub unsafe fn key_mass(&self, batch: usize, kv_head: usize, keys: Range<usize>) -> Option<&'a mut [f32]> {
+        let mass = self.call.key_mass.as_ref().filter(|_| !keys.is_empty())?;
+        let start = with_exposed_provenance_mut::<f32>(row_address(mass, DType::F32, batch, kv_head, 0));
         // SAFETY: this function's own conditions, and the rows are dense.
-        Some(unsafe { std::slice::from_raw_parts_mut(start, self.problem.shape.kv_len) })
+        Some(unsafe { std::slice::from_raw_parts_mut(start.add(keys.start), keys.len()) })
     }
 
     /// Writes zeros, and an LSE of `-inf`, for the rows of a ragged batch that follow its last sequence.
@@ -100,6 +109,17 @@ impl<'a> Job<'a> {
             unsafe { write(DType::F32, row_address(lse, DType::F32, batch, head, row), 0, value) };
         }
     }
+}
+
+/// The total of the shape's `q_len` or `kv_len`. It saturates, because a plan's inputs can be broadcast to sizes that no
+/// output could have.
+pub fn in_all_sequences(shape: &Shape, len: usize) -> usize {
+    if shape.is_ragged() { len } else { shape.batch.saturating_mul(len) }
+}
+
+/// The queries of all heads and sequences.
+pub fn all_rows(shape: &Shape) -> usize {
+    in_all_sequences(shape, shape.q_len).saturating_mul(shape.q_heads)
 }
 
 pub fn row_address(tensor: &Operand, dtype: DType, batch: usize, head: usize, row: usize) -> usize {

@@ -1,51 +1,73 @@
-//! What a plan fixes for the tiled kernel.
+//! What a plan fixes for the tiled kernels.
 
-use super::Isa;
-use super::loops::{BAND_ROWS, TILE_KEYS};
+use attn_spec::{Features, Key, Variant};
+
+use super::loops::{BAND_ROWS, TILE_KEYS, Word};
 use super::modify::Modifier;
 use super::product::Chosen;
-use super::schedule::Schedule;
-use super::scratch::{Layout, Needs};
+use super::schedule::Limits;
+use super::scratch::Needs;
 use super::visibility::Rule;
+use super::{Isa, backward, forward};
 use crate::device::Selection;
 use crate::plan::Problem;
 use crate::table::Table;
 
-/// Loops, a score stage and a schedule for one problem.
+/// Loops, a score stage and the size of the work for one problem.
 #[derive(Debug)]
 pub struct Kernel {
     pub(super) isa: Isa,
     pub(super) loops: Chosen,
     pub(super) score: Option<Modifier>,
+    /// Only in the backward pass.
+    pub(super) derivative: Option<Modifier>,
     pub(super) mask: Option<Modifier>,
+    /// None in a sparse call, whose tiles have no positions to bound.
     pub(super) rule: Option<Rule>,
-    pub(super) schedule: Schedule,
-    pub(super) layout: Layout,
+    pub(super) needs: Needs,
+    pub(super) limits: Limits,
+    pub(super) worker_bytes: usize,
 }
 
 impl Kernel {
     pub(super) fn select(isa: Isa, threads: usize, table: &Table, problem: &Problem) -> Selection<Option<Self>> {
         let Problem { shape, program, key, .. } = problem;
-        let loops = Chosen::new(table.cpu_loops, isa, shape);
-        // Scores are `f32`s for every type and dim, so any row of the variant will do.
-        let stage = table.rows().find(|(row_key, _)| row_key.variant == key.variant).map(|(_, row)| row.cpu);
-        let [score, mask] = Modifier::both(program, stage);
-        let rule = program.mask.as_ref().map(Rule::new);
-        let registers = score.iter().chain(&mask).map(Modifier::registers).max().unwrap_or(0);
+        let loops = Chosen::new(table.cpu_loops, isa, problem);
+        // Scores are `f32`s for every type and dim, so any row with the variant's expressions will do.
+        let stage = table.rows().find(|(row_key, _)| scores_alike(row_key, key)).map(|(_, row)| row.cpu);
+        let [score, derivative, mask] = Modifier::all(program, stage, key.storage.sparse);
+        let derivative = derivative.filter(|_| key.backward);
+        let rule = program.mask.as_ref().filter(|_| !key.storage.sparse).map(Rule::new);
+        let registers = [&score, &derivative, &mask].into_iter().flatten().map(Modifier::registers).max().unwrap_or(0);
         let needs = rule.as_ref().map(|rule| rule.needs(shape)).unwrap_or_default();
-        let schedule = Schedule::new(problem, threads);
-        let layout = Layout::new(shape, &schedule, Needs { registers: needs.registers.max(registers), ..needs });
+        let needs = Needs { registers: needs.registers.max(registers), ..needs };
+        let limits = if key.backward { backward::limits(problem, threads) } else { Limits::new(problem, threads) };
+        let mut kernel = Self { isa, loops, score, derivative, mask, rule, needs, limits, worker_bytes: 0 };
+        let workspace_bytes;
+        [kernel.worker_bytes, workspace_bytes] =
+            if key.backward { backward::bytes(&kernel, problem) } else { forward::bytes(&kernel, problem) };
 
-        let is_interpreted = registers > 0;
+        let (qk, is_interpreted) = (loops.packed[0], stage.is_none() && registers > 0);
         let mut words = key.words();
-        words.extend(loops.packed.qk_dim.is_none().then(|| "anydim".to_owned()));
+        words.extend((qk.word == Word::Bytes).then(|| "vnni".to_owned()));
+        words.extend((qk.qk_dim.is_none() && qk.word != Word::Bytes).then(|| "anydim".to_owned()));
         words.extend(is_interpreted.then(|| "interpreted".to_owned()));
-        let reason = "no spec has this variant, so its score and mask are interpreted";
+        let reasons = [
+            (key.quant.is_some() && qk.word != Word::Bytes, "without VNNI, INT8 codes are multiplied as floats"),
+            (is_interpreted, "no spec has this variant, so its score and mask are interpreted"),
+        ];
+        let (pass, rows) = if key.backward { ("bwd", backward::BLOCK_ROWS) } else { ("fwd", BAND_ROWS) };
         Selection {
-            name: format!("fwd_cpu_{}_{}_{BAND_ROWS}x{TILE_KEYS}", loops.packed.isa.name(), words.join("_")),
-            fallback: is_interpreted.then(|| reason.to_owned()),
-            workspace_bytes: layout.bytes(),
-            kernels: Some(Self { isa, loops, score, mask, rule, schedule, layout }),
+            name: format!("{pass}_cpu_{}_{}_{rows}x{TILE_KEYS}", loops.packed[1].isa.name(), words.join("_")),
+            fallback: reasons.into_iter().find(|(applies, _)| *applies).map(|(_, reason)| reason.to_owned()),
+            workspace_bytes,
+            kernels: Some(kernel),
         }
     }
+}
+
+/// Whether two keys have the same score and mask.
+fn scores_alike(one: &Key, other: &Key) -> bool {
+    let scored = |variant: &Variant| Features { sinks: false, dropout: false, ..variant.features };
+    scored(&one.variant) == scored(&other.variant) && one.variant.custom == other.variant.custom
 }

@@ -1,6 +1,6 @@
 //! What the generated matrix loops are given, and the table that holds them.
 //!
-//! A *row* is one query of one head. A *word* is an `f32`, or two `bf16`s for the loops that multiply pairs.
+//! A *row* is one query of one head. A *word* is what one lane multiplies: see [`Word`].
 
 use attn_spec::DType;
 
@@ -17,6 +17,8 @@ pub const PANEL_VECTORS: usize = 2;
 pub const BAND_ROWS: usize = 24;
 /// The most rows that a direct loop takes.
 pub const DIRECT_ROWS: usize = 4;
+/// How far ahead the direct loops prefetch: about a memory latency's worth of work.
+pub const KEYS_AHEAD: usize = 16;
 /// From one row of scores or weights to the next.
 pub const SCORE_STRIDE: usize = row_stride(TILE_KEYS);
 
@@ -30,19 +32,31 @@ pub const fn panel_depth(words: usize) -> usize {
     words.next_multiple_of(MAX_LANES)
 }
 
+/// The 32 bits that a lane of a packed loop multiplies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Word {
+    /// An `f32`.
+    Float,
+    /// Two `bf16`s.
+    Pair,
+    /// Four `i8`s of a query, or four `u8`s of a key. Only the QK loop takes them, and it needs VNNI.
+    Bytes,
+}
+
 /// `scores = scale * queries * keys^T`.
 #[derive(Debug)]
 pub struct Scores {
-    /// Rows of `depth` words, `row_stride(depth)` apart.
+    /// Rows of `depth` words.
     pub queries: *const f32,
+    /// From one of them to the next. For packed loops it is `row_stride(depth)`.
+    pub query_stride: usize,
     /// Packed loops round it up to whole strips.
     pub rows: usize,
     /// The words in a query or a key.
     pub depth: usize,
-    /// For direct loops, rows of elements. For packed ones, `[panel][panel_depth(depth)][key in the panel]` words.
+    /// For packed loops, `[panel][panel_depth(depth)][key in the panel]` words. For direct ones, a pointer to each
+    /// key, and then any pointers up to [`KEYS_AHEAD`] past a multiple of [`KEY_STEP`], which are only prefetched.
     pub keys: *const (),
-    /// For direct loops, the elements from one key to the next.
-    pub key_stride: usize,
     /// At least 1. The scores after it, up to a multiple of [`KEY_STEP`], may be overwritten.
     pub key_count: usize,
     /// The factor on each dot product.
@@ -60,23 +74,25 @@ pub struct Mix {
     pub rows: usize,
     /// Keys, or pairs of keys.
     pub depth: usize,
-    /// For direct loops, rows of elements. For packed ones, `[panel][TILE_KEYS][channel in the panel]` words.
+    /// For packed loops, `[panel][TILE_KEYS][channel in the panel]` words. For direct ones, as [`Scores::keys`].
     pub values: *const (),
-    /// For direct loops, the elements from one key's values to the next's.
-    pub value_stride: usize,
     /// Packed loops round it up to whole panels.
     pub channels: usize,
     /// One factor a row.
     pub rescale: *const f32,
     /// Rows that are `row_stride(channels)` apart.
     pub totals: *mut f32,
+    /// Whether a packed loop starts its sums from `totals`, and not from zero.
+    pub carries: bool,
 }
 
 /// Loops for many rows, over a tile of K and V that has been copied into panels.
 #[derive(Debug)]
 pub struct Packed {
-    /// What they need. With [`Isa::Avx512Bf16`] they multiply pairs.
+    /// What they need.
     pub isa: Isa,
+    /// What they multiply.
+    pub word: Word,
     /// The only `qk_dim` that they serve, if they are specialised.
     pub qk_dim: Option<usize>,
     /// The keys or channels in a panel.
@@ -94,8 +110,6 @@ pub struct Direct {
     pub isa: Isa,
     /// Of K and V.
     pub dtype: DType,
-    /// The only `qk_dim` that they serve, if they are specialised.
-    pub qk_dim: Option<usize>,
     /// The elements in a vector.
     pub lanes: usize,
     /// The QK loop for one row, for two, and so on.
@@ -104,7 +118,7 @@ pub struct Direct {
     pub mix: [unsafe fn(&Mix); DIRECT_ROWS],
 }
 
-/// The loops of one instruction set. In each list, specialised loops come before those for any dim.
+/// The loops of one instruction set. Specialised loops come before those for any dim.
 #[derive(Debug)]
 pub struct Family {
     /// For prefill.
@@ -118,15 +132,24 @@ pub struct Family {
 pub struct Loops(pub &'static [Family]);
 
 impl Loops {
-    pub(super) fn packed(&self, isa: Isa, qk_dim: usize) -> &'static Packed {
-        let mut all = self.0.iter().flat_map(|family| family.packed);
+    pub(super) fn packed(&self, isa: Isa, word: Word, qk_dim: usize) -> &'static Packed {
+        let isa = if word == Word::Pair { isa } else { isa.min(Isa::Avx512) };
+        let mut all = self.0.iter().flat_map(|family| family.packed).filter(|loops| loops.word == word);
         let found = all.find(|loops| loops.isa == isa && loops.qk_dim.is_none_or(|dim| dim == qk_dim));
-        found.expect("each instruction set has packed loops for any dim")
+        found.expect("each instruction set has packed loops for its words and any dim")
     }
 
-    pub(super) fn direct(&self, isa: Isa, dtype: DType, qk_dim: usize) -> &'static Direct {
-        let mut all = self.0.iter().flat_map(|family| family.direct).filter(|loops| loops.dtype == dtype);
-        let found = all.find(|loops| loops.isa == isa && loops.qk_dim.is_none_or(|dim| dim == qk_dim));
-        found.expect("each vector type has direct loops for any type and dim")
+    /// For rows whose parts have these lengths. Unless they are whole vectors, the loops take padded `f32`s.
+    pub(super) fn direct(&self, isa: Isa, dtype: DType, parts: [usize; 2]) -> &'static Direct {
+        let all = self.0.iter().flat_map(|family| family.direct).filter(|loops| loops.isa == isa.min(Isa::Avx512));
+        let mut fitting = all.filter(|loops| loops.dtype == if loops.fits(parts) { dtype } else { DType::F32 });
+        fitting.next().expect("each vector type has direct loops for any type")
+    }
+}
+
+impl Direct {
+    /// Whether they can read rows with parts of these lengths where those lie.
+    pub(super) fn fits(&self, [head, tail]: [usize; 2]) -> bool {
+        (head | tail) & (self.lanes - 1) == 0
     }
 }

@@ -20,9 +20,9 @@ macro_rules! horner {
 
 /// The `f16` with these bits.
 #[inline(always)]
-pub fn widen_f16(bits: u16) -> f32 {
+pub const fn widen_f16(bits: u16) -> f32 {
     const REBIAS: u32 = (127 - 15) << 23;
-    let (sign, rest) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff));
+    let (sign, rest) = ((bits as u32 & 0x8000) << 16, bits as u32 & 0x7fff);
     let subnormal = (rest as i32 as f32 / (1 << 24) as f32).to_bits();
     let normal = (rest << 13) + if rest >= 0x7c00 { 2 * REBIAS } else { REBIAS };
     f32::from_bits(sign | if rest < 0x400 { subnormal } else { normal })

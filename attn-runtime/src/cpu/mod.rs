@@ -1,7 +1,10 @@
 //! The CPU back end. The runtime schedules, packs and keeps the softmax; generated code multiplies and scores.
 
+mod backward;
+mod block;
 mod block_map;
 mod cache;
+mod dropout;
 mod epilogue;
 mod evaluator;
 mod forward;
@@ -10,15 +13,15 @@ mod isa;
 mod job;
 mod kernel;
 pub mod loops;
+mod mass;
 pub mod math;
 mod modify;
-mod pack;
-#[cfg(target_arch = "x86_64")]
-mod pairs;
 mod product;
 mod quant;
 mod reference;
+mod rows;
 mod schedule;
+mod scorer;
 mod scratch;
 pub mod simd;
 mod softmax;
@@ -150,13 +153,8 @@ impl Backend for Cpu {
     }
 
     fn select(&self, table: &Table, problem: &Problem) -> Result<Selection<Option<Kernel>>> {
-        let unbuilt = ["paged", "sparse", "latent", "kv_", "int8", "backward", "dropout", "key_mass", "invariant"];
-        let tiled = problem.require("the tiled CPU code", |word| !unbuilt.iter().any(|start| word.starts_with(start)));
         let isa = match problem.implementation {
             Implementation::Reference => return Ok(reference::select(problem)),
-            Implementation::Auto if let Err(reason) = &tiled => {
-                return Ok(Selection { fallback: Some(reason.to_string()), ..reference::select(problem) });
-            }
             Implementation::Portable => Isa::Portable,
             Implementation::Tuned if self.isa == Isa::Portable => {
                 fail!(
@@ -166,23 +164,26 @@ impl Backend for Cpu {
             }
             _ => self.isa,
         };
-        tiled?;
         Ok(Kernel::select(isa, self.team.threads(), table, problem))
     }
 
     unsafe fn launch(&self, kernel: &Option<Kernel>, problem: &Problem, call: &Call, _: Uses<'_>) -> Result<()> {
         // SAFETY: these are this function's own conditions.
         let job = unsafe { Job::new(problem, call)? };
-        match &call.gradients {
-            Some(gradients) => gradients::prepare(&job, gradients),
-            None => job.clear_unused_rows(),
-        }
-        match kernel {
-            _ if problem.shape.batch == 0 => {}
-            // SAFETY: as above, and a `Cpu` only ever has an instruction set of this machine.
-            Some(kernel) => unsafe { forward::run(kernel, &job, self.team) },
-            // SAFETY: as above.
-            None => unsafe { reference::run(&job, self.team) },
+        // SAFETY: as above, and a `Cpu` only ever has an instruction set of this machine.
+        unsafe {
+            match &call.gradients {
+                Some(gradients) => {
+                    gradients::prepare(kernel.as_ref().map_or(Isa::Portable, |kernel| kernel.isa), &job, gradients)
+                }
+                None => job.clear_unused_rows(),
+            }
+            match (kernel, &call.gradients) {
+                _ if problem.shape.batch == 0 => {}
+                (Some(kernel), Some(gradients)) => backward::run(kernel, &job, gradients, self.team),
+                (Some(kernel), None) => forward::run(kernel, &job, self.team),
+                (None, _) => reference::run(&job, self.team),
+            }
         }
         Ok(())
     }

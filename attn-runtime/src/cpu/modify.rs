@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use attn_spec::Program;
-use attn_spec::ir::Expr;
+use attn_spec::ir::{Expr, Var};
 
 use super::Isa;
+use super::block::Block;
 use super::evaluator::{Evaluator, Register};
 use super::job::Job;
 use super::loops::SCORE_STRIDE;
-use super::schedule::Block;
 use super::stage::{Compiled, ScoreRow, ScoreStage};
 
 /// A score or a mask.
@@ -21,13 +21,20 @@ pub enum Modifier {
 }
 
 impl Modifier {
-    /// A program's score and its mask, from `stage` if there is one.
-    pub fn both(program: &Program, stage: Option<&ScoreStage>) -> [Option<Self>; 2] {
-        let evaluator = |expr: &Option<Expr>| expr.as_ref().map(Evaluator::new);
-        match stage {
-            Some(stage) => [stage.score, stage.mask].map(|function| function.map(Self::Compiled)),
-            None => [evaluator(&program.score).map(Self::Score), evaluator(&program.mask).map(Self::Mask)],
-        }
+    /// A program's score, its derivative and its mask, from `stage` where that can serve the keys.
+    pub fn all(program: &Program, stage: Option<&ScoreStage>, keys_are_listed: bool) -> [Option<Self>; 3] {
+        let [score, derivative, mask] = stage.map_or([None; 3], |stage| [stage.score, stage.derivative, stage.mask]);
+        let one = |expr: &Option<Expr>, compiled: Option<Compiled>, interpreted: fn(Evaluator) -> Self| {
+            let expr = expr.as_ref()?;
+            // Generated code counts positions up from a tile's first.
+            let compiled = compiled.filter(|_| !(keys_are_listed && expr.reads(Var::KvPos)));
+            Some(compiled.map_or_else(|| interpreted(Evaluator::new(expr)), Self::Compiled))
+        };
+        [
+            one(&program.score, score, Self::Score),
+            one(&program.derivative, derivative, Self::Score),
+            one(&program.mask, mask, Self::Mask),
+        ]
     }
 
     /// How many it needs, which is none if it is compiled.
@@ -38,6 +45,8 @@ impl Modifier {
         }
     }
 
+    /// `listed` has the positions of a sparse tile's keys, and is empty for any other.
+    ///
     /// # Safety
     /// The machine must have `isa`.
     pub unsafe fn apply(
@@ -45,13 +54,14 @@ impl Modifier {
         isa: Isa,
         job: &Job<'_>,
         band: &Block,
-        keys: &Range<usize>,
+        (keys, listed): (&Range<usize>, &[i32]),
         scores: &mut [f32],
         registers: &mut [Register],
     ) {
         for (index, scores) in band.rows.clone().zip(scores.chunks_mut(SCORE_STRIDE)) {
             let (head, q_idx) = band.query(index);
-            let row = ScoreRow::new(job, band.batch, &band.sequence, [head, q_idx, keys.start]);
+            let mut row = ScoreRow::new(job, band.batch, &band.sequence, [head, q_idx, keys.start]);
+            row.listed = listed;
             let (scores, is_first) = (&mut scores[..keys.len()], index == band.rows.start);
             // SAFETY: this function's own conditions.
             unsafe {

@@ -1,39 +1,70 @@
-//! The workspace: each worker's buffers, then the states of split tasks, then the block map.
+//! The workspace. The code that takes its buffers from an [`Arena`] also measures them, so the two can't disagree.
 
+use std::marker::PhantomData;
 use std::ptr::with_exposed_provenance_mut;
 use std::slice::from_raw_parts_mut;
 use std::sync::atomic::AtomicU8;
 
 use attn_spec::ir::Value;
+use bytemuck::Pod;
 
 use super::evaluator::Register;
-use super::loops::{BAND_ROWS, SCORE_STRIDE, TILE_KEYS, row_stride};
-use super::schedule::Schedule;
-use super::state::State;
-use crate::shape::Shape;
 
 /// Every buffer starts on a cache line.
 pub const ALIGNMENT: usize = 64;
 
-/// The buffers that the matrix loops work in.
-pub struct Operands<'a> {
-    pub queries: &'a mut [f32],
-    pub keys: &'a mut [f32],
-    pub values: &'a mut [f32],
+/// Hands out one buffer after another.
+pub struct Arena<'a> {
+    /// While measuring there is none, and every buffer is empty.
+    start: Option<usize>,
+    used: usize,
+    memory: PhantomData<&'a mut [u8]>,
 }
 
-/// The buffers that expressions are evaluated in.
-pub struct Evaluation<'a> {
-    pub registers: &'a mut [Register],
-    pub values: &'a mut [Value],
+impl<'a> Arena<'a> {
+    /// The bytes that `carve` takes.
+    pub fn measure<T>(carve: impl FnOnce(&mut Self) -> T) -> usize {
+        let mut arena = Self { start: None, used: 0, memory: PhantomData };
+        carve(&mut arena);
+        arena.used
+    }
+
+    /// # Safety
+    /// `address` must be aligned. As many bytes as are taken must be initialised, and used by nothing else for `'a`.
+    pub unsafe fn at(address: usize) -> Self {
+        Self { start: Some(address), used: 0, memory: PhantomData }
+    }
+
+    /// The address of memory for `len` elements, to be divided between threads.
+    pub fn reserve<T>(&mut self, len: usize) -> usize {
+        let address = self.start.map_or(0, |start| start + self.used);
+        let end = self.used.saturating_add(len.saturating_mul(size_of::<T>()));
+        self.used = end.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX);
+        address
+    }
+
+    /// Elements with whatever bits the memory has.
+    pub fn take<T: Pod>(&mut self, len: usize) -> &'a mut [T] {
+        let address = self.reserve::<T>(len);
+        // SAFETY: `at` vouches for the memory, no part is given twice, and any bits are a `T`.
+        if self.start.is_some() { unsafe { slice_at(address, len) } } else { &mut [] }
+    }
+
+    pub fn take_with<T>(&mut self, len: usize, mut element: impl FnMut(usize) -> T) -> &'a mut [T] {
+        let (address, len) = (self.reserve::<T>(len), self.start.map_or(0, |_| len));
+        // SAFETY: as for `take`, and every element is written first.
+        unsafe {
+            (0..len).for_each(|at| with_exposed_provenance_mut::<T>(address).add(at).write(element(at)));
+            if len == 0 { &mut [] } else { slice_at(address, len) }
+        }
+    }
 }
 
-/// One worker's own memory.
-pub struct Scratch<'a> {
-    pub operands: Operands<'a>,
-    pub evaluation: Evaluation<'a>,
-    pub scores: &'a mut [f32],
-    pub state: &'a mut [f32],
+/// # Safety
+/// The memory must hold `len` valid elements, and be used by nothing else for `'a`.
+pub unsafe fn slice_at<'a, T>(address: usize, len: usize) -> &'a mut [T] {
+    // SAFETY: this function's own conditions.
+    unsafe { from_raw_parts_mut(with_exposed_provenance_mut(address), len) }
 }
 
 /// What a variant's expressions need room for.
@@ -44,74 +75,23 @@ pub struct Needs {
     pub map_cells: usize,
 }
 
-/// Sizes in elements, and offsets in bytes.
-#[derive(Clone, Copy, Debug)]
-pub struct Layout {
-    needs: Needs,
-    /// Of the queries, keys, values, scores and state.
-    floats: [usize; 5],
-    worker_bytes: usize,
-    state_bytes: usize,
-    states_at: usize,
-    map_at: usize,
+impl Needs {
+    /// The block map's memory, which a run shares.
+    pub fn map<'a>(&self, arena: &mut Arena<'a>) -> &'a mut [AtomicU8] {
+        let cells = arena.take::<u8>(self.map_cells);
+        // SAFETY: an `AtomicU8` has the layout of a `u8`, and the borrow is unique.
+        unsafe { from_raw_parts_mut(cells.as_mut_ptr().cast(), cells.len()) }
+    }
 }
 
-fn padded<T>(len: usize) -> usize {
-    (len * size_of::<T>()).next_multiple_of(ALIGNMENT)
+/// One worker's buffers to evaluate expressions in.
+pub struct Evaluation<'a> {
+    pub registers: &'a mut [Register],
+    pub values: &'a mut [Value],
 }
 
-/// Takes `len` elements from the memory at `address`.
-unsafe fn take<'a, T>(address: &mut usize, len: usize) -> &'a mut [T] {
-    let start = std::mem::replace(address, *address + padded::<T>(len));
-    // SAFETY: the caller has this memory to itself, and it holds valid elements.
-    unsafe { from_raw_parts_mut(with_exposed_provenance_mut(start), len) }
-}
-
-impl Layout {
-    pub fn new(shape: &Shape, schedule: &Schedule, needs: Needs) -> Self {
-        let (rows, qk_stride, v_stride) = (schedule.block_rows, row_stride(shape.qk_dim), row_stride(shape.v_dim));
-        let state = State::floats(rows, shape.v_dim);
-        let floats = [rows * qk_stride, TILE_KEYS * qk_stride, TILE_KEYS * v_stride, BAND_ROWS * SCORE_STRIDE, state];
-        let worker_bytes = floats.map(padded::<f32>).iter().sum::<usize>()
-            + padded::<Register>(needs.registers)
-            + padded::<Value>(needs.values);
-        let (state_bytes, states_at) = (padded::<f32>(state), schedule.workers * worker_bytes);
-        let states = if schedule.splits > 1 { schedule.tasks() } else { 0 };
-        Self { needs, floats, worker_bytes, state_bytes, states_at, map_at: states_at + states * state_bytes }
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.map_at.saturating_add(self.needs.map_cells)
-    }
-
-    /// # Safety
-    /// `workspace` must be aligned and have [`bytes`](Self::bytes) for `'a`, and `worker` be one of the schedule's
-    /// that no other thread is.
-    pub unsafe fn worker<'a>(&self, workspace: usize, worker: usize) -> Scratch<'a> {
-        let at = &mut (workspace + worker * self.worker_bytes);
-        // SAFETY: this function's own conditions. Any bits are floats or registers, and the values are written first.
-        unsafe {
-            let [queries, keys, values, scores, state] = self.floats.map(|len| take(at, len));
-            let registers = take(at, self.needs.registers);
-            (0..self.needs.values)
-                .for_each(|id| with_exposed_provenance_mut::<Value>(*at).add(id).write(Value::Int(0)));
-            let evaluation = Evaluation { registers, values: take(at, self.needs.values) };
-            Scratch { operands: Operands { queries, keys, values }, evaluation, scores, state }
-        }
-    }
-
-    /// # Safety
-    /// As for [`worker`](Self::worker), with a task of a schedule that splits keys.
-    pub unsafe fn split_state<'a>(&self, workspace: usize, task: usize) -> &'a mut [f32] {
-        let [.., len] = self.floats;
-        // SAFETY: this function's own conditions.
-        unsafe { take(&mut (workspace + self.states_at + task * self.state_bytes), len) }
-    }
-
-    /// # Safety
-    /// As for [`worker`](Self::worker), once a run.
-    pub unsafe fn map_cells<'a>(&self, workspace: usize) -> &'a mut [AtomicU8] {
-        // SAFETY: this function's own conditions.
-        unsafe { take(&mut (workspace + self.map_at), self.needs.map_cells) }
+impl<'a> Evaluation<'a> {
+    pub fn new(arena: &mut Arena<'a>, needs: &Needs) -> Self {
+        Self { registers: arena.take(needs.registers), values: arena.take_with(needs.values, |_| Value::Int(0)) }
     }
 }

@@ -79,3 +79,23 @@ per_isa! {
         rescale
     }
 }
+
+per_isa! {
+    /// Turns one row's scores into weights, from a softmax that is known, with zeros up to a multiple of [`KEY_STEP`].
+    ///
+    /// # Safety
+    /// Only the instruction set.
+    pub unsafe fn recover<V>(row: &mut [f32], keys: usize, lse: f32, share: f32) {
+        let row = &mut row[..keys.next_multiple_of(KEY_STEP)];
+        row[keys..].fill(f32::NEG_INFINITY);
+        // SAFETY: each pointer is to a whole vector.
+        unsafe {
+            let (shift, share, zero) = (V::splat(shift(lse)), V::splat(share), V::splat(0.0));
+            for chunk in row.chunks_exact_mut(V::LANES) {
+                // Rounding can put a huge score far above its LSE.
+                let below = zero.max(shift.sub(V::load(chunk.as_ptr())));
+                exp(zero.sub(below)).mul(share).store(chunk.as_mut_ptr());
+            }
+        }
+    }
+}

@@ -38,11 +38,13 @@ impl Compiled {
     }
 }
 
-/// A variant's score and mask, where it has them.
+/// A variant's score, its derivative and its mask, where it has them.
 #[derive(Debug)]
 pub struct ScoreStage {
     /// Gives the final scores.
     pub score: Option<Compiled>,
+    /// Gives how fast each grows with its scaled dot product.
+    pub derivative: Option<Compiled>,
     /// Hides keys.
     pub mask: Option<Compiled>,
 }
@@ -52,6 +54,8 @@ pub struct ScoreStage {
 #[allow(missing_docs, reason = "each is the variable of the same name")]
 pub struct ScoreRow<'a> {
     job: &'a Job<'a>,
+    /// The keys' positions, if they are not those from `kv_pos` on. Only the evaluator reads them.
+    pub(super) listed: &'a [i32],
     pub batch: i32,
     pub head: i32,
     pub q_idx: i32,
@@ -67,7 +71,8 @@ impl<'a> ScoreRow<'a> {
     pub(super) fn new(job: &'a Job<'a>, batch: usize, sequence: &Sequence, [head, q_idx, key]: [usize; 3]) -> Self {
         let [batch, head, q_idx, kv_pos, q_len, kv_len] =
             [batch as i32, head as i32, q_idx as i32, key as i32, sequence.q_len as i32, sequence.kv_len as i32];
-        Self { job, batch, head, q_idx, q_pos: job.problem.align.first(q_len, kv_len) + q_idx, kv_pos, q_len, kv_len }
+        let q_pos = job.problem.align.first(q_len, kv_len) + q_idx;
+        Self { job, listed: &[], batch, head, q_idx, q_pos, kv_pos, q_len, kv_len }
     }
 
     /// The bits of a scalar parameter.

@@ -1,7 +1,11 @@
 //! What a block has gathered from its keys so far.
 
+use attn_spec::DType;
+
+use super::Isa;
 use super::loops::{BAND_ROWS, row_stride};
 use super::math;
+use super::rows::is_finite;
 use super::simd::MAX_LANES;
 use super::softmax::shift;
 
@@ -44,9 +48,12 @@ impl<'a> State<'a> {
         &mut self.totals[row * self.stride..][..self.channels]
     }
 
-    pub fn is_finite(&self) -> bool {
+    /// # Safety
+    /// The machine must have `isa`.
+    pub unsafe fn is_finite(&self, isa: Isa) -> bool {
         let mut rows = self.totals.chunks(self.stride).take(self.maxima.len());
-        rows.all(|row| row[..self.channels].iter().fold(true, |all, total| all & total.is_finite()))
+        // SAFETY: this function's own conditions, and each row has the channels.
+        rows.all(|row| unsafe { is_finite(isa, DType::F32, row.as_ptr().expose_provenance(), self.channels) })
     }
 
     /// Adds what the same rows gathered from other keys.

@@ -1,13 +1,15 @@
 //! Which keys some rows must visit, and whether the mask has to be evaluated there.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU8;
 
 use attn_spec::ir::{Expr, TileRule, Var};
 
+use super::Isa;
+use super::block::{Block, partition_point};
 use super::block_map::{BlockMap, Mapped, Seen};
 use super::job::Job;
 use super::loops::KEY_STEP;
-use super::schedule::{Block, partition_point};
 use super::scratch::{Evaluation, Needs};
 use super::stage::{ScoreRow, Site};
 use crate::shape::Shape;
@@ -18,7 +20,7 @@ pub struct Rule {
     possibly: Expr,
     always: Expr,
     by_head: bool,
-    pub mapped: Option<Mapped>,
+    mapped: Option<Mapped>,
 }
 
 impl Rule {
@@ -60,16 +62,30 @@ impl Span {
 
 /// One run's view of the mask.
 pub struct Visibility<'a> {
-    pub job: &'a Job<'a>,
-    pub rule: Option<&'a Rule>,
-    pub map: Option<BlockMap<'a>>,
+    job: &'a Job<'a>,
+    rule: Option<&'a Rule>,
+    map: Option<BlockMap<'a>>,
 }
 
-impl Visibility<'_> {
-    /// A block's keys, without those at the ends that intervals show to be hidden.
+impl<'a> Visibility<'a> {
+    /// # Safety
+    /// The machine must have `isa`, and `cells` be as many as the rule [needs](Rule::needs).
+    pub unsafe fn new(isa: Isa, job: &'a Job<'a>, rule: Option<&'a Rule>, cells: &'a mut [AtomicU8]) -> Self {
+        let mapped = rule.and_then(|rule| rule.mapped.as_ref());
+        // SAFETY: this function's own conditions.
+        Self { job, rule, map: mapped.map(|mapped| unsafe { BlockMap::new(isa, job, mapped, cells) }) }
+    }
+
+    /// A block's keys, without those at the ends that intervals show to be hidden. In a sparse call, which has no
+    /// rule, they are the places on its query's list.
     pub fn of_block(&self, block: &Block, scratch: &mut Evaluation<'_>) -> Span {
-        let all = Span { keys: 0..block.sequence.kv_len, bounded: self.rule.is_some(), mapped: self.map.is_some() };
-        self.bound(block, &all, scratch)
+        let (problem, live) = (self.job.problem, block.sequence.live_keys(self.job.problem));
+        let keys = match block.listed {
+            _ if live.is_empty() => 0..0,
+            Some(places) => 0..places,
+            None => live.start - live.start % KEY_STEP..live.end,
+        };
+        self.bound(block, &Span { keys, bounded: problem.program.mask.is_some(), mapped: self.map.is_some() }, scratch)
     }
 
     /// What is left of `span` for some of its rows, unless that is nothing.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use attn_spec::QkQuant;
 
 /// The most groups in a span.
-pub const MOST_GROUPS: usize = 8;
+pub const MOST_GROUPS: usize = 4;
 
 /// Rows are cut into spans from their sequence's start, and a span's rows are dealt to its groups in short runs.
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +20,7 @@ impl Groups {
         match granularity {
             QkQuant::PerBlock => Self { span: 64, count: 1, run: 1 },
             QkQuant::PerWarp => Self { span: 16, count: 1, run: 1 },
-            _ => Self { span: 16, count: 8, run: 1 },
+            _ => Self { span: 1, count: 1, run: 1 },
         }
     }
 

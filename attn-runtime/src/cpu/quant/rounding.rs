@@ -2,6 +2,8 @@
 
 use attn_spec::DType;
 
+use crate::cpu::simd::Vector;
+
 /// The largest code of a query or a key.
 pub const INT8_MAX: f32 = 127.0;
 
@@ -53,6 +55,19 @@ impl Precision {
         let power = f32::from_bits(value.to_bits() & 0xff << 23);
         let large = 1.5 * self.coarser * if power > self.smallest_normal { power } else { self.smallest_normal };
         (value + large) - large
+    }
+
+    /// As [`round`](Self::round), in each lane.
+    ///
+    /// # Safety
+    /// It needs `V`'s instruction set.
+    #[inline(always)]
+    pub unsafe fn round_lanes<V: Vector>(self, values: V) -> V {
+        // SAFETY: this function's own conditions.
+        unsafe {
+            let (power, factor) = (values.exponent_only().max(V::splat(self.smallest_normal)), 1.5 * self.coarser);
+            power.mul_add(V::splat(-factor), power.mul_add(V::splat(factor), values))
+        }
     }
 }
 

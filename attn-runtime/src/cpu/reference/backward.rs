@@ -8,13 +8,14 @@ use attn_spec::limits::MAX_HEAD_DIM;
 
 use super::{Group, Query, add_scaled, dot, weight};
 use crate::backward::GradientCall;
+use crate::cpu::Isa;
 use crate::cpu::gradients::{self, Softmax};
-use crate::cpu::job::{read, write};
+use crate::cpu::job::{all_rows, read, write};
 use crate::plan::Problem;
 
 /// Room for each query's [`Softmax`].
 pub fn bytes(problem: &Problem) -> usize {
-    gradients::rows(&problem.shape).saturating_mul(size_of::<Softmax>())
+    all_rows(&problem.shape).saturating_mul(size_of::<Softmax>())
 }
 
 /// What one weight passes back.
@@ -32,7 +33,7 @@ struct Flow {
 pub unsafe fn differentiate(group: &Group<'_>, gradients: &GradientCall, scratch: &mut [Value]) {
     let Group { job, batch, kv_head, sequence, cache } = group;
     let shape = &job.problem.shape;
-    let first = gradients::first_row(shape, *batch, sequence, *kv_head);
+    let first = job.first_row(*batch, *kv_head);
     let start = with_exposed_provenance_mut::<Softmax>(job.call.workspace);
     let store = |address: usize, totals: &[f32]| {
         // SAFETY: it is given the group's own rows, each with its tensor's channels.
@@ -42,7 +43,7 @@ pub unsafe fn differentiate(group: &Group<'_>, gradients: &GradientCall, scratch
     let rows = unsafe { from_raw_parts_mut(start.add(first), sequence.q_len * shape.group()) };
     for (query, softmax) in group.queries().zip(&mut *rows) {
         // SAFETY: the query exists.
-        *softmax = unsafe { Softmax::of(job, gradients, *batch, query.head, query.row()) };
+        *softmax = unsafe { Softmax::of(Isa::Portable, job, gradients, [*batch, query.head, query.row()]) };
         if softmax.is_coarse() {
             let mut score = |key| query.score(key, query.logit(key, || query.dot(key), scratch), scratch);
             softmax.renormalise(query.keys().map(|key| weight(score(key), softmax.lse)).sum());

@@ -14,7 +14,8 @@ use crate::cpu::loops::TILE_KEYS;
 pub unsafe fn attend(group: &Group<'_>, scratch: &mut [Value]) {
     // SAFETY: this function's own conditions.
     unsafe {
-        let mass = group.job.key_mass(group.batch, group.kv_head).unwrap_or_default();
+        let mass =
+            group.job.key_mass(group.batch, group.kv_head, 0..group.job.problem.shape.kv_len).unwrap_or_default();
         let mut rounded = group.job.problem.key.quant.map(|quant| Rounded::new(group, quant));
         mass.fill(0.0);
         group.queries().for_each(|query| attend_one(query, rounded.as_mut(), mass, scratch));

@@ -95,7 +95,9 @@ impl Query<'_> {
     fn keys(&self) -> impl Iterator<Item = usize> {
         let Group { job, batch, kv_head, cache, .. } = self.group;
         let list = job.indices.selected(*batch, *kv_head, self.row());
-        let listed = list.into_iter().flat_map(|list| job.listed_keys(list, cache.live.clone()));
+        let (block, indices) = (job.problem.index_block, list.into_iter().flatten().filter(|&&index| index >= 0));
+        let firsts = indices.map(move |&index| index as usize * block);
+        let listed = firsts.map(move |first| first.max(cache.live.start)..cache.live.end.min(first + block));
         listed.chain(list.is_none().then(|| cache.live.clone())).flatten()
     }
 
@@ -125,7 +127,8 @@ impl Query<'_> {
 
     /// What dropout multiplies a key's weight by.
     fn kept(&self, key: usize) -> f32 {
-        let Some((rate, stream)) = self.group.job.dropout(self.group.batch, self.head) else { return 1.0 };
+        let Some(rate) = self.group.job.problem.dropout else { return 1.0 };
+        let stream = self.group.job.draws(self.group.batch, self.head);
         if draw(stream.row(self.q_idx as u32), stream.column(key as u32)) >= rate.threshold { rate.boost } else { 0.0 }
     }
 }

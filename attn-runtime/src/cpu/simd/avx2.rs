@@ -2,7 +2,7 @@ use std::arch::x86_64::*;
 
 use attn_spec::DType;
 
-use super::{MAX_LANES, Vector};
+use super::{E4M3_OVER_F16, MAX_LANES, Vector};
 use crate::Element;
 
 /// Eight lanes. It needs AVX2, FMA and F16C.
@@ -10,6 +10,25 @@ use crate::Element;
 pub struct Avx2(pub(super) __m256);
 
 impl Avx2 {
+    /// As [`Avx512::dot_bytes`](super::Avx512::dot_bytes).
+    ///
+    /// # Safety
+    /// It needs AVX-VNNI.
+    #[inline(always)]
+    pub unsafe fn dot_bytes(self, factor: Self, term: Self) -> Self {
+        let (signed, unsigned) = (_mm256_castps_si256(self.0), _mm256_castps_si256(factor.0));
+        Self(_mm256_castsi256_ps(_mm256_dpbusd_avx_epi32(_mm256_castps_si256(term.0), unsigned, signed)))
+    }
+
+    /// The values of lanes that hold `i32`s.
+    ///
+    /// # Safety
+    /// It needs AVX2.
+    #[inline(always)]
+    pub unsafe fn integers_to_floats(self) -> Self {
+        Self(_mm256_cvtepi32_ps(_mm256_castps_si256(self.0)))
+    }
+
     #[inline(always)]
     unsafe fn halves(self) -> (__m128, __m128) {
         (_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0))
@@ -45,6 +64,17 @@ impl Vector for Avx2 {
                 let bits = _mm256_cvtepu16_epi32(from.cast::<__m128i>().read_unaligned());
                 _mm256_castsi256_ps(_mm256_slli_epi32::<16>(bits))
             }
+            DType::E4M3 => {
+                let bits =
+                    _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(from.cast::<i64>().read_unaligned())));
+                // As for `Avx512`.
+                let flipped = _mm_and_si128(_mm_add_epi16(bits, _mm_set1_epi16(0x80)), _mm_set1_epi16(0x4000));
+                _mm256_mul_ps(_mm256_cvtph_ps(_mm_xor_si128(bits, flipped)), _mm256_set1_ps(E4M3_OVER_F16))
+            }
+            DType::E5M2 => {
+                let bytes = _mm_cvtsi64_si128(from.cast::<i64>().read_unaligned());
+                _mm256_cvtph_ps(_mm_unpacklo_epi8(_mm_setzero_si128(), bytes))
+            }
             _ => _mm256_loadu_ps(from.cast()),
         })
     }
@@ -52,6 +82,13 @@ impl Vector for Avx2 {
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
         _mm256_storeu_ps(to, self.0);
+    }
+
+    #[inline(always)]
+    unsafe fn store_low_bytes(self, to: *mut u8) {
+        let bytes = _mm256_shuffle_epi8(_mm256_castps_si256(self.0), _mm256_set1_epi32(0x0c08_0400));
+        let (low, high) = Self(_mm256_castsi256_ps(bytes)).halves();
+        to.cast::<i64>().write_unaligned(_mm_cvtsi128_si64(_mm_castps_si128(_mm_unpacklo_ps(low, high))));
     }
 
     #[inline(always)]
@@ -87,6 +124,11 @@ impl Vector for Avx2 {
     #[inline(always)]
     unsafe fn shift_to_exponent(self) -> Self {
         Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))))
+    }
+
+    #[inline(always)]
+    unsafe fn exponent_only(self) -> Self {
+        Self(_mm256_and_ps(self.0, _mm256_set1_ps(f32::INFINITY)))
     }
 
     #[inline(always)]

@@ -2,7 +2,7 @@ use std::arch::x86_64::*;
 
 use attn_spec::DType;
 
-use super::{Avx2, MAX_LANES, Vector};
+use super::{Avx2, E4M3_OVER_F16, MAX_LANES, Vector};
 use crate::Element;
 
 /// Sixteen lanes. It needs AVX-512 F, BW, DQ and VL, and what [`Avx2`] needs.
@@ -21,6 +21,25 @@ impl Avx512 {
         Self(_mm512_dpbf16_ps(term.0, a, b))
     }
 
+    /// As `mul_add` where each lane holds four `i8`s in `self`, four `u8`s in `factor`, and an `i32` in `term`.
+    ///
+    /// # Safety
+    /// It needs AVX-512 VNNI.
+    #[inline(always)]
+    pub unsafe fn dot_bytes(self, factor: Self, term: Self) -> Self {
+        let (signed, unsigned) = (_mm512_castps_si512(self.0), _mm512_castps_si512(factor.0));
+        Self(_mm512_castsi512_ps(_mm512_dpbusd_epi32(_mm512_castps_si512(term.0), unsigned, signed)))
+    }
+
+    /// The values of lanes that hold `i32`s.
+    ///
+    /// # Safety
+    /// It needs AVX-512 F.
+    #[inline(always)]
+    pub unsafe fn integers_to_floats(self) -> Self {
+        Self(_mm512_cvtepi32_ps(_mm512_castps_si512(self.0)))
+    }
+
     /// The lanes of `self` and then those of `next`, rounded to `bf16`, two to a lane.
     ///
     /// # Safety
@@ -30,7 +49,7 @@ impl Avx512 {
         Self(std::mem::transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(next.0, self.0)))
     }
 
-    /// Joins two vectors of widened `bf16`s into pairs, with `self` first.
+    /// Joins two vectors whose values are `bf16`s into pairs, with `self` first.
     ///
     /// # Safety
     /// It needs AVX-512 F.
@@ -62,6 +81,16 @@ impl Vector for Avx512 {
                 let bits = _mm512_cvtepu16_epi32(from.cast::<__m256i>().read_unaligned());
                 _mm512_castsi512_ps(_mm512_slli_epi32::<16>(bits))
             }
+            DType::E4M3 => {
+                let bits = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(from.cast::<__m128i>().read_unaligned()));
+                // The exponent's top bit holds a copy of the sign. Adding one flips that for NaN alone.
+                let flipped =
+                    _mm256_and_si256(_mm256_add_epi16(bits, _mm256_set1_epi16(0x80)), _mm256_set1_epi16(0x4000));
+                _mm512_mul_ps(_mm512_cvtph_ps(_mm256_xor_si256(bits, flipped)), _mm512_set1_ps(E4M3_OVER_F16))
+            }
+            DType::E5M2 => {
+                _mm512_cvtph_ps(_mm256_slli_epi16::<8>(_mm256_cvtepu8_epi16(from.cast::<__m128i>().read_unaligned())))
+            }
             _ => _mm512_loadu_ps(from.cast()),
         })
     }
@@ -69,6 +98,11 @@ impl Vector for Avx512 {
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
         _mm512_storeu_ps(to, self.0);
+    }
+
+    #[inline(always)]
+    unsafe fn store_low_bytes(self, to: *mut u8) {
+        to.cast::<__m128i>().write_unaligned(_mm512_cvtepi32_epi8(_mm512_castps_si512(self.0)));
     }
 
     #[inline(always)]
@@ -104,6 +138,11 @@ impl Vector for Avx512 {
     #[inline(always)]
     unsafe fn shift_to_exponent(self) -> Self {
         Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))))
+    }
+
+    #[inline(always)]
+    unsafe fn exponent_only(self) -> Self {
+        Self(_mm512_and_ps(self.0, _mm512_set1_ps(f32::INFINITY)))
     }
 
     #[inline(always)]

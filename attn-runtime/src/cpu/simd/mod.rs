@@ -20,6 +20,9 @@ use crate::Element;
 /// The lanes of the widest vector. Scratch rows are padded to a multiple of it.
 pub const MAX_LANES: usize = 16;
 
+/// An E4M3 is this times the `f16` that has its sign, exponent and fraction.
+const E4M3_OVER_F16: f32 = 256.0;
+
 /// A register of `f32`s.
 ///
 /// # Safety
@@ -32,10 +35,12 @@ pub trait Vector: Copy {
 
     /// `value` in every lane.
     unsafe fn splat(value: f32) -> Self;
-    /// Reads `f32`s, or widens `f16`s or `bf16`s.
+    /// Reads `f32`s, or widens floats of 16 or 8 bits.
     unsafe fn load<T: Element>(from: *const T) -> Self;
     /// Writes every lane.
     unsafe fn store(self, to: *mut f32);
+    /// Writes the lowest byte of each lane.
+    unsafe fn store_low_bytes(self, to: *mut u8);
     /// `self + other`.
     unsafe fn add(self, other: Self) -> Self;
     /// `self - other`.
@@ -50,6 +55,8 @@ pub trait Vector: Copy {
     unsafe fn zero_below(self, value: Self, limit: Self) -> Self;
     /// The low nine bits of each lane, moved to the sign and the exponent.
     unsafe fn shift_to_exponent(self) -> Self;
+    /// `self` without its sign and its fraction.
+    unsafe fn exponent_only(self) -> Self;
     /// The largest lane. None may be NaN.
     unsafe fn largest(self) -> f32;
     /// The sum of the lanes.
@@ -64,6 +71,12 @@ pub trait Vector: Copy {
     unsafe fn prefetch<T>(_address: *const T) {
         #[cfg(target_arch = "x86_64")]
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+
+    /// The magnitude, or NaN.
+    #[inline(always)]
+    unsafe fn abs(self) -> Self {
+        self.max(Self::splat(0.0).sub(self))
     }
 
     /// As [`load`](Self::load) for the first `count` lanes, if there are as many, and 0 in the others.

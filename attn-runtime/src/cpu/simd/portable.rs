@@ -2,9 +2,25 @@ use std::array::from_fn;
 
 use attn_spec::DType;
 
-use super::{MAX_LANES, Vector};
+use super::{E4M3_OVER_F16, MAX_LANES, Vector};
 use crate::Element;
 use crate::cpu::math::{widen_bf16, widen_f16};
+
+static E4M3_VALUES: [f32; 256] = fp8_values(DType::E4M3);
+static E5M2_VALUES: [f32; 256] = fp8_values(DType::E5M2);
+
+const fn fp8_values(dtype: DType) -> [f32; 256] {
+    let (mut values, mut code) = ([0.0; 256], 0);
+    while code < 256 {
+        values[code as usize] = match dtype {
+            DType::E4M3 if code & 0x7f == 0x7f => f32::NAN,
+            DType::E4M3 => E4M3_OVER_F16 * widen_f16((code & 0x80) << 8 | (code & 0x7f) << 7),
+            _ => widen_f16(code << 8),
+        };
+        code += 1;
+    }
+    values
+}
 
 /// Four lanes in plain Rust, which the compiler maps to the target's baseline: SSE2, NEON or scalars.
 #[derive(Clone, Copy, Debug)]
@@ -31,6 +47,8 @@ impl Vector for Portable {
         Self(match T::DTYPE {
             DType::F16 => from.cast::<[u16; 4]>().read_unaligned().map(widen_f16),
             DType::Bf16 => from.cast::<[u16; 4]>().read_unaligned().map(widen_bf16),
+            DType::E4M3 => from.cast::<[u8; 4]>().read_unaligned().map(|code| E4M3_VALUES[usize::from(code)]),
+            DType::E5M2 => from.cast::<[u8; 4]>().read_unaligned().map(|code| E5M2_VALUES[usize::from(code)]),
             _ => from.cast::<[f32; 4]>().read_unaligned(),
         })
     }
@@ -38,6 +56,11 @@ impl Vector for Portable {
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
         to.cast::<[f32; 4]>().write_unaligned(self.0);
+    }
+
+    #[inline(always)]
+    unsafe fn store_low_bytes(self, to: *mut u8) {
+        to.cast::<[u8; 4]>().write_unaligned(self.0.map(|lane| lane.to_bits() as u8));
     }
 
     #[inline(always)]
@@ -78,6 +101,11 @@ impl Vector for Portable {
     #[inline(always)]
     unsafe fn shift_to_exponent(self) -> Self {
         self.zip(self, |a, _| f32::from_bits(a.to_bits() << 23))
+    }
+
+    #[inline(always)]
+    unsafe fn exponent_only(self) -> Self {
+        self.zip(self, |a, _| f32::from_bits(a.to_bits() & f32::INFINITY.to_bits()))
     }
 
     #[inline(always)]
