@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple};
 
 use crate::error::invalid;
-use crate::torch::{Place, Tensor};
+use crate::torch::{Place, Tensor, unknown_type};
 
 /// The arguments that have not been read yet.
 pub struct Arguments<'py> {
@@ -21,6 +21,10 @@ pub struct Arguments<'py> {
 impl<'py> Arguments<'py> {
     pub fn new(args: &Bound<'py, PyTuple>) -> Self {
         Self { all: args.clone(), position: 0, first: None }
+    }
+
+    pub fn py(&self) -> Python<'py> {
+        self.all.py()
     }
 
     pub fn next(&mut self) -> PyResult<Bound<'py, PyAny>> {
@@ -91,12 +95,24 @@ impl<'py> Arguments<'py> {
 
     /// A tensor that is only read, with no gaps along its last axis.
     pub fn list(&mut self, name: &'static str, dtype: DType) -> PyResult<Tensor<'py>> {
-        let mut list = self.typed(name, dtype)?;
-        // The CPU checks indices and then trusts them, while other Python threads run and could change the caller's.
-        if (list.place == Place::Cpu && dtype == DType::I32) || !list.has_dense_rows() {
-            list.copy()?;
+        self.typed(name, dtype).and_then(for_reading)
+    }
+
+    /// As [`list`](Self::list), in any type.
+    pub fn rows(&mut self, name: &'static str) -> PyResult<Tensor<'py>> {
+        self.tensor(name).and_then(for_reading)
+    }
+
+    /// As [`list`](Self::list), in either type of integer.
+    pub fn integers(&mut self, name: &'static str) -> PyResult<Tensor<'py>> {
+        match self.rows(name)? {
+            list if matches!(list.dtype, DType::I32 | DType::I64) => Ok(list),
+            list => Err(unknown_type(name, &list.object, "int32 or int64")),
         }
-        Ok(list)
+    }
+
+    pub fn optional_integers(&mut self, name: &'static str) -> PyResult<Option<Tensor<'py>>> {
+        self.optional(|args| args.integers(name))
     }
 
     pub fn optional_list(&mut self, name: &'static str, dtype: DType) -> PyResult<Option<Tensor<'py>>> {
@@ -107,4 +123,12 @@ impl<'py> Arguments<'py> {
     pub fn status(&mut self) -> PyResult<Option<Tensor<'py>>> {
         self.optional(|args| args.typed("status", DType::I32))
     }
+}
+
+fn for_reading(mut tensor: Tensor<'_>) -> PyResult<Tensor<'_>> {
+    // The CPU checks indices and then trusts them, while other Python threads run and could change the caller's.
+    if (tensor.place == Place::Cpu && matches!(tensor.dtype, DType::I32 | DType::I64)) || !tensor.has_dense_rows() {
+        tensor.copy()?;
+    }
+    Ok(tensor)
 }

@@ -79,6 +79,7 @@ impl Exchange {
                 // Pinned memory has a type of its own.
                 1 | 3 => Some(Place::Cpu),
                 2 => Some(Place::Cuda(raw.device_id as usize)),
+                14 => Some(Place::Xpu(raw.device_id as usize)),
                 _ => None,
             },
             dtype: match (raw.type_code, raw.bits, raw.lanes) {

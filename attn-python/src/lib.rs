@@ -2,6 +2,7 @@
 //!
 //! Tensors are read through DLPack and made by their Python methods, so one build serves every version of torch.
 
+mod allocator;
 mod arguments;
 mod backward;
 mod cpu;
@@ -15,25 +16,36 @@ mod options;
 mod plans;
 mod request;
 mod scratch;
+mod steps;
 mod torch;
 mod work;
+#[cfg(feature = "sycl")]
+mod xpu;
 
 use pyo3::prelude::*;
 
 #[pymodule(gil_used = true)]
 mod _native {
+    use attnsmith::Cpu;
+    use attnsmith::steps::{PackedWeights, WeightFormat};
     use pyo3::prelude::*;
     use pyo3::types::PyTuple;
 
+    #[pymodule_export]
+    use crate::allocator::{PageAllocator, SequenceId};
     use crate::arguments::Arguments;
     use crate::backward::Backward;
     use crate::error::raise;
     use crate::request::Request;
+    use crate::steps::StepCall;
     use crate::torch::Torch;
     use crate::work::{Results, dispatch};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_export]
+    const HAS_SYCL: bool = cfg!(feature = "sycl");
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -50,6 +62,27 @@ mod _native {
     #[pyfunction]
     fn attend_backward<'py>(args: &Bound<'py, PyTuple>) -> PyResult<Results<'py>> {
         dispatch(&Backward::read(&mut Arguments::new(args))?)
+    }
+
+    /// Runs a step. `first` names the first of `args`, which are those of its op's schema.
+    #[pyfunction]
+    fn step(name: String, first: &str, args: Bound<'_, PyTuple>) -> PyResult<()> {
+        dispatch(&StepCall::new(name, first, args)?).map(drop)
+    }
+
+    /// The codes and the scales of a matrix, whose f32 weights are given as bytes. No block means E5M2.
+    #[pyfunction]
+    fn pack_weights(weights: &[u8], shape: [usize; 2], block: Option<usize>) -> PyResult<[Vec<u8>; 2]> {
+        let weights: Vec<f32> = weights.as_chunks().0.iter().map(|bytes| f32::from_ne_bytes(*bytes)).collect();
+        let format = block.map_or(WeightFormat::E5M2, WeightFormat::Int4);
+        let packed = PackedWeights::new(&Cpu::new(), &weights, shape, format).map_err(raise)?;
+        Ok([packed.codes().to_bytes().map_err(raise)?, packed.scales().to_bytes().map_err(raise)?])
+    }
+
+    /// The start and the end of a rank's two chunks.
+    #[pyfunction]
+    fn causal_split(len: usize, ranks: usize, rank: usize) -> PyResult<[(usize, usize); 2]> {
+        Ok(attnsmith::steps::causal_split(len, ranks, rank).map_err(raise)?.map(|chunk| (chunk.start, chunk.end)))
     }
 
     /// What a call with these tensors has to go through.

@@ -96,7 +96,8 @@ pub fn with_plan<D: Device, P: Pass<D>, R>(
     let entry = match known {
         Some(entry) => entry,
         None => {
-            let plan: P = plan(request.q.object.py(), device, &signature.options, inputs)?;
+            let make = |kernels: &Kernels| P::plan(kernels, device, &signature.options, inputs);
+            let plan = compile(request.q.object.py(), make, P::kernel_name)?;
             Rc::new(Entry { signature, plan: Box::new(plan) })
         }
     };
@@ -108,20 +109,24 @@ pub fn with_plan<D: Device, P: Pass<D>, R>(
     with(plan.downcast_ref().expect("a signature holds the type of its plan"))
 }
 
-/// Plans without holding the interpreter, since that may compile.
-fn plan<D: Device, P: Pass<D>>(py: Python<'_>, device: &D, options: &Options, inputs: &Inputs<'_, D>) -> PyResult<P> {
+/// Does what may compile, without holding the interpreter. `name` says what has been compiled.
+pub fn compile<T: Send>(
+    py: Python<'_>,
+    make: impl FnOnce(&Kernels) -> attnsmith::Result<T> + Send,
+    name: impl FnOnce(&T) -> &str,
+) -> PyResult<T> {
     static KERNELS: LazyLock<Kernels> = LazyLock::new(Kernels::builtin);
     // Built while the interpreter is held, so that no fork sees it half done.
     let kernels = &*KERNELS;
-    let (plan, took) = py.detach(|| {
+    let (made, took) = py.detach(|| {
         let start = Instant::now();
-        (P::plan(kernels, device, options, inputs), start.elapsed())
+        (make(kernels), start.elapsed())
     });
-    let plan = plan.map_err(raise)?;
+    let made = made.map_err(raise)?;
     if took > SLOW {
-        crate::host(py, "note_slow_compile", (plan.kernel_name(), took.as_secs_f64()))?;
+        crate::host(py, "note_slow_compile", (name(&made), took.as_secs_f64()))?;
     }
-    Ok(plan)
+    Ok(made)
 }
 
 /// The key and the kernel of this thread's latest call.

@@ -94,9 +94,9 @@ impl<'py> Request<'py> {
         }
     }
 
-    /// Whether a GPU's tiled kernels would serve the call, given aligned rows.
+    /// Whether CUDA's tiled kernels would serve the call, given aligned rows.
     fn is_tiled(&self) -> bool {
-        self.q.place != Place::Cpu
+        matches!(self.q.place, Place::Cuda(_))
             && self.q.dtype.size() == 2
             && self.choices.implementation != Implementation::Reference
     }

@@ -92,6 +92,7 @@ pub enum Route {
 pub enum Place {
     Cpu,
     Cuda(usize),
+    Xpu(usize),
 }
 
 impl fmt::Display for Place {
@@ -99,6 +100,7 @@ impl fmt::Display for Place {
         match self {
             Self::Cpu => f.write_str("cpu"),
             Self::Cuda(index) => write!(f, "cuda:{index}"),
+            Self::Xpu(index) => write!(f, "xpu:{index}"),
         }
     }
 }
@@ -128,10 +130,14 @@ impl<'py> Tensor<'py> {
         }
         // SAFETY: it is a `torch.Tensor`.
         let Described { place, dtype, axes, address } = unsafe { torch.exchange.describe(&object)? };
-        let Some(place) = place else {
+        let Some(mut place) = place else {
             let device = object.getattr("device")?;
-            return Err(PyNotImplementedError::new_err(format!("`{name}` is on {device}, not on a CPU or NVIDIA GPU")));
+            return Err(PyNotImplementedError::new_err(format!("`{name}` is on {device}, not on a CPU or a GPU of NVIDIA or Intel")));
         };
+        if let Place::Xpu(index) = &mut place {
+            // DLPack gives SYCL's number for the device, which need not be torch's.
+            *index = object.call_method0(intern!(py, "get_device"))?.extract()?;
+        }
         let Some(dtype) = dtype else {
             return Err(unknown_type(name, &object, "float32, float16, bfloat16, FP8 in a cache, int32 and bool"));
         };

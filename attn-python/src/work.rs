@@ -27,8 +27,17 @@ pub fn dispatch<'py>(work: &impl Work<'py>) -> PyResult<Results<'py>> {
         #[cfg(feature = "cuda")]
         Place::Cuda(index) => crate::cuda::run(work, index),
         #[cfg(not(feature = "cuda"))]
-        Place::Cuda(_) => Err(pyo3::exceptions::PyNotImplementedError::new_err(
-            "attnsmith was built without its `cuda` feature; build it again with the default features",
-        )),
+        Place::Cuda(_) => Err(built_without("cuda")),
+        #[cfg(feature = "sycl")]
+        Place::Xpu(index) => crate::xpu::run(work, index),
+        #[cfg(not(feature = "sycl"))]
+        Place::Xpu(_) => Err(built_without("sycl")),
     }
+}
+
+#[cfg(not(all(feature = "cuda", feature = "sycl")))]
+fn built_without(feature: &str) -> PyErr {
+    pyo3::exceptions::PyNotImplementedError::new_err(format!(
+        "attnsmith was built without its `{feature}` feature; install it with MATURIN_PEP517_ARGS='--features {feature}'"
+    ))
 }

@@ -23,6 +23,22 @@ def paged(page_size, *tensors):
     return order.view(batch, -1).int(), *pages
 
 
+def rope_tables(pairs, device):
+    angles = torch.arange(100.0, device=device)[:, None] / 100 ** (torch.arange(pairs, device=device) / pairs)
+    return angles.cos(), angles.sin()
+
+
+def rotated(x, cos, sin, places, interleaved):
+    """RoPE on a [tokens, heads, dim] tensor."""
+    pairs, out = cos.size(1), x.float().clone()
+    first, second = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    turned = torch.complex(out[..., first], out[..., second]) * torch.complex(cos, sin)[places, None]
+    out[..., first], out[..., second] = turned.real, turned.imag
+    return out.to(x.dtype)
+
+
 def positions(q, k, first=None):
     """Of the queries, as a column, and of the keys."""
     q_len, kv_len = q.size(-2), k.size(-2)

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
-from plain import check
+import torch.distributed as dist
+from plain import check, paged
 
 import attnsmith
 from attnsmith import attention
+from attnsmith.distributed import ring_attention
 
 pytestmark = pytest.mark.cuda_only
 
@@ -70,3 +72,35 @@ def test_odd_dims_and_addresses_still_get_a_tiled_kernel(draw, dim, offset):
     q = draw(2 * 70 * dim + offset, dtype=torch.bfloat16)[offset:].view(1, 2, 70, dim)
     check(attention(q, q, q), q, q, q)
     assert "slower" not in attnsmith.explain()
+
+
+def test_a_graph_of_several_draft_steps_follows_the_lengths(draw, device):
+    def draft(caches, lens):
+        return [
+            attnsmith.flash_attn_with_kvcache(q[step], *caches, *kv[step], cache_seqlens=lens + step, block_table=table)
+            for step in range(3)
+        ]
+
+    q, kv = draw(3, 2, 1, 8, 64, dtype=torch.bfloat16), draw(3, 2, 2, 1, 2, 64, dtype=torch.bfloat16)
+    table, *caches = paged(16, *draw(2, 2, 4096, 2, 64, dtype=torch.bfloat16))
+    lens = torch.full((2,), 4093, dtype=torch.int32, device=device)
+    draft(caches, lens)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outs = draft(caches, lens)
+    for length in (17, 0, 4093):
+        lens.fill_(length)
+        copies = [cache.clone() for cache in caches]
+        graph.replay()
+        torch.testing.assert_close((outs, caches), (draft(copies, lens), copies), atol=0, rtol=0)
+
+
+def test_ring_attention_on_one_gpu(draw):
+    leaves = [tensor.requires_grad_() for tensor in draw(3, 1, 2, 301, 64, dtype=torch.bfloat16)]
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        outs = ring_attention(*leaves, causal=True, length=301), attention(*leaves, causal=True)
+        grads = [torch.autograd.grad(out, leaves, leaves[0]) for out in outs]
+    finally:
+        dist.destroy_process_group()
+    torch.testing.assert_close((outs[0], grads[0]), (outs[1], grads[1]), atol=4e-2, rtol=4e-2)

@@ -132,7 +132,7 @@ def test_recomputed_and_compiled_dropout_draws_the_same_mask(draw, dtype, way):
     if way == "compiled":
         other = torch.compile(layer, fullgraph=True, backend="aot_eager")
     else:
-        other = lambda x: checkpoint(layer, x, use_reentrant=way != "checkpoint")  # noqa: E731
+        other = lambda x: checkpoint(layer, x, use_reentrant=way != "checkpoint")
     torch.testing.assert_close(gradient(other), gradient(layer), atol=0, rtol=0)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from attnsmith import _native, _op
-from attnsmith._convert import as_float32, as_int32, as_scale, dtype_name, require_tensors
+from attnsmith._convert import as_float32, as_int32, as_scales, dtype_name, require_tensors
 
 Param = Tensor | bool | int | float
 
@@ -175,9 +175,7 @@ def attention(  # type: ignore[misc]  # The overloads' keywords are these, which
     """
     names, tensors, scalars = _split_params(params) if params else ([], [], [])
     if k_scale is not None or v_scale is not None:
-        require_tensors(q=q)
-        k_scale = as_scale(k_scale, q)
-        v_scale = k_scale if v is None and v_scale is None else as_scale(v_scale, q)
+        k_scale, v_scale = as_scales(k_scale, v_scale, k, is_latent=v is None)
     if dropout and rng is None:
         require_tensors(q=q)
         rng = _op.draw_rng(q)

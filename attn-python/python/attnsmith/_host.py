@@ -51,6 +51,11 @@ def prepare_cuda() -> tuple[Callable[[int], int], Callable[[int], int]]:
     return torch._C._cuda_exchangeDevice, torch._C._cuda_getCurrentRawStream
 
 
+def xpu_queue(index: int) -> int:
+    """The address of the `sycl::queue` of torch's current stream on an Intel GPU."""
+    return torch.xpu.current_stream(index).sycl_queue
+
+
 def load_nvrtc() -> None:
     """Loads the NVRTC of torch's wheels, so that the library's search by name finds it.
 

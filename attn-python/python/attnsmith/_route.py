@@ -1,6 +1,7 @@
 """The way round torch's dispatcher, which costs more than a whole decode call, for calls that nothing observes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import _C, Tensor
@@ -10,6 +11,7 @@ from torch.compiler import is_compiling
 from attnsmith import _native
 
 DIRECT, AUTOGRAD, DISPATCHER = range(3)
+Function = TypeVar("Function", bound=Callable[..., object])
 
 # torch is retiring its TorchScript tracer.
 _is_jit_tracing = getattr(_C, "_is_tracing", lambda: False)
@@ -31,6 +33,12 @@ def route(tensors: tuple[object, ...]) -> int:
 def is_recorded(*tensors: object) -> bool:
     """Whether autograd would follow a call with these."""
     return torch.is_grad_enabled() and any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
+
+
+def constant_result(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`, which takes seconds to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def require_one_device(name: str, first: Tensor, others: Sequence[object]) -> None:

@@ -27,3 +27,11 @@ def replaced(args: Sequence[Any], **values: Any) -> tuple[Any, ...]:
     for name, value in values.items():
         changed[AT[name]] = value
     return tuple(changed)
+
+
+def arguments(**values: Any) -> tuple[Any, ...]:
+    """The forward pass's arguments, from those that differ from the defaults."""
+    switches = {name: False for kind, name in map(str.split, ARGUMENTS.split(",")) if kind == "bool"}
+    lists: dict[str, Any] = {"param_tensors": [], "param_names": [], "param_scalars": []}
+    others = {"implementation": "auto", "layout": "BNSD", "align": "bottom_right", "dropout": 0.0}
+    return replaced([None] * AT["out"], **switches | lists | others | values)

@@ -57,7 +57,7 @@ def scaled_dot_product_attention(
 
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The tensors as torch's attention would cast them under `torch.autocast`."""
-    device = "cuda" if q.is_cuda else "cpu"
+    device = "cuda" if q.is_cuda else "xpu" if q.is_xpu else "cpu"
     if not torch.is_autocast_enabled(device):
         return q, k, v
     dtype = torch.get_autocast_dtype(device)

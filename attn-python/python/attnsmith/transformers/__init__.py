@@ -1,12 +1,12 @@
-"""Importing this makes `attn_implementation="attnsmith"` available to transformers' models."""
+"""Importing this makes `attn_implementation="attnsmith"` and `"attnsmith-int8"` available to transformers' models."""
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from attnsmith.transformers._forward import attention_forward as _attention_forward
-from attnsmith.transformers._masks import make_mask as _make_mask
+from attnsmith.transformers import _forward, _masks
 
 __all__: list[str] = []
 
-AttentionInterface.register("attnsmith", _attention_forward)
-# Without a mask function of the same name, models would pass no mask, and padding would be lost.
-AttentionMaskInterface.register("attnsmith", _make_mask)
+for _name, _function in [("attnsmith", _forward.attention_forward), ("attnsmith-int8", _forward.int8_forward)]:
+    AttentionInterface.register(_name, _function)
+    # Without a mask function of the same name, models would pass no mask, and padding would be lost.
+    AttentionMaskInterface.register(_name, _masks.make_mask)

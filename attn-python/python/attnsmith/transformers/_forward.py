@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils import output_capturing
 
-from attnsmith import _stats
+from attnsmith import _int8, _native, _stats
 from attnsmith._attention import Options, attention
 from attnsmith._route import is_recorded
 from attnsmith._sdpa import autocast, is_any_autocast_enabled
@@ -24,18 +24,34 @@ BEYOND_SDPA = ("softcap", "s_aux", "sinks")
 # Models apply these themselves only when the implementation has a name that they know.
 SPARSE = ("indices", "block_indices")
 
-# Compiled code that read the counts would be compiled again whenever they changed.
-_count = torch.compiler.assume_constant_result(_stats.count)
-
 
 def attention_forward(
     module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
     """Takes [batch, heads, len, dim] tensors. Returns [batch, len, heads, dim], and the weights if they are wanted."""
+    return _forward(module, query, key, value, attention_mask, kwargs, may_round=False)
+
+
+def int8_forward(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
+    """As `attention_forward`, in 8 bits where those apply and pay."""
+    return _forward(module, query, key, value, attention_mask, kwargs, may_round=True)
+
+
+def _forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    kwargs: dict[str, Any],
+    may_round: bool,
+) -> tuple[Tensor, Tensor | None]:
     for name in SPARSE:
         if kwargs.get(name) is not None:
             raise NotImplementedError(
-                f'{type(module).__name__} passes `{name}`, but attnsmith has no sparse attention; use "sdpa" or "eager"'
+                f'{type(module).__name__} passes `{name}`, but attnsmith doesn\'t read a model\'s lists; use "sdpa" or "eager"'
             )
     is_causal = kwargs.get("is_causal")
     if is_causal is None:
@@ -47,13 +63,15 @@ def attention_forward(
     wants_weights = _wants_weights(kwargs)
     q, k, v = autocast(query, key, value) if is_any_autocast_enabled() else (query, key, value)
     reason = _obstacle(q, k, v, attention_mask, wants_weights, kwargs)
-    _count(reason)
+    _stats.count(reason)
     if reason is not None:
         return _pass_on(module, query, key, value, attention_mask, causal, wants_weights, kwargs)
 
     options = _mask_options(attention_mask, kwargs.get("position_bias"), causal, (q.size(0), 1, q.size(2), k.size(2)))
     options |= {"scale": kwargs.get("scaling"), "softcap": kwargs.get("softcap"), "sinks": kwargs.get("s_aux")}
     options["dropout"] = kwargs.get("dropout") or 0.0
+    if may_round:
+        options |= _int8.decide(q, k, v, options, wants_weights)
     # With one query the two layouts are the same memory, and transposing the output alone is quicker.
     is_single = q.size(2) == 1
     if not is_single:
@@ -83,13 +101,15 @@ def _is_served(gpu: int) -> bool:
 def _obstacle(q: Tensor, k: Tensor, v: Tensor, mask: Any, wants_weights: bool, kwargs: dict[str, Any]) -> str | None:
     """Why attnsmith can't serve a call, if it can't."""
     bias, sinks = kwargs.get("position_bias"), kwargs.get("s_aux")
-    if wants_weights and kwargs.get("dropout"):
+    # The weights have no dropout and no gradients, and nor have the SYCL kernels.
+    is_inference_only = wants_weights or q.is_xpu
+    if is_inference_only and kwargs.get("dropout"):
         return "dropout"
     if mask is not None and not (isinstance(mask, Tensor) and (mask.dtype in FLOATS or mask.dtype == torch.bool)):
         return "mask type"
-    if wants_weights and is_recorded(q, k, v, mask, bias, sinks):
+    if is_inference_only and is_recorded(q, k, v, mask, bias, sinks):
         return "gradients"
-    if not (q.is_cpu or (q.is_cuda and _is_served(q.get_device()))):
+    if not (q.is_cpu or (q.is_cuda and _is_served(q.get_device())) or (q.is_xpu and _native.HAS_SYCL)):
         return "device"
     if not (q.dtype in FLOATS and q.dtype == k.dtype == v.dtype and (bias is None or bias.dtype in FLOATS)):
         return "dtype"
@@ -119,7 +139,7 @@ def _mask_options(mask: Tensor | None, bias: Tensor | None, causal: bool, shape:
                 options |= {"mask": SAME_DOCUMENT, "params": {"document": mask.documents}}
             return options
         mask = mask.dense()
-    if mask.dtype == torch.bool and mask.shape == (shape[0], 1, 1, shape[3]):
+    if _int8.is_key_padding(mask, shape[0], shape[3]):
         return {"key_padding": mask[:, 0, 0], "mask": bias}
     if bias is None:
         return {"mask": mask}
