@@ -1,6 +1,8 @@
 //! The 8-bit kernels: Q·K in INT8, and P·V in f16 or FP8.
 
 mod source;
+#[cfg(test)]
+mod tests;
 mod tiling;
 
 use attn_spec::Key;
