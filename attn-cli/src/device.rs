@@ -70,6 +70,8 @@ impl Target {
         match kind {
             "cpu" => command.run(&Cpu::new(), implementation),
             "cuda" => command.run(&open_cuda(ordinal, self.shared_memory)?, implementation),
+            #[cfg(feature = "sycl")]
+            "sycl" => command.run(&attnsmith::Sycl::new(ordinal)?, implementation),
             _ => bail!("this program was built without the `{kind}` feature"),
         }
     }

@@ -54,6 +54,8 @@ pub struct Context {
     slots: usize,
     dtype: String,
     functions: Vec<Function>,
+    key_tiles: u32,
+    totals: Vec<Total>,
     is_step: bool,
     has_local: bool,
     matrix: bool,
@@ -66,6 +68,28 @@ pub struct Context {
     has_map: bool,
     mask_reads_head: bool,
     has_sinks: bool,
+}
+
+/// One `joint_matrix` of a sub-group's output: 8 rows, and a channel for each lane.
+#[derive(Serialize)]
+struct Total {
+    name: String,
+    row: u32,
+    column: u32,
+    /// The 16 channels that it is exchanged with, and its run of 8 among them.
+    channel: u32,
+    run: u32,
+}
+
+impl Total {
+    /// Those that need the same values are neighbours.
+    fn all(lanes: u32, v_dim: u32) -> Vec<Self> {
+        let tile = |row, column| {
+            Self { name: format!("sum{row}_{column}"), row, column, channel: column / 16 * 16, run: column % 16 / 8 }
+        };
+        let columns = (0..v_dim).step_by(lanes as usize);
+        columns.flat_map(|column| (0..lanes).step_by(8).map(move |row| tile(row, column))).collect()
+    }
 }
 
 impl Context {
@@ -88,7 +112,10 @@ impl Context {
         context.constants.extend([("QK_DIM", qk_dim), ("V_DIM", v_dim), ("SLICES", launch.slices)]);
         context.constants.extend([("ROWS", launch.rows), ("KEYS", launch.keys)]);
         match family {
-            Family::Matrix16 | Family::Matrix8 => context.constants.push(("PART_DIM", part_dim)),
+            Family::Matrix16 | Family::Matrix8 => {
+                context.constants.push(("PART_DIM", part_dim));
+                (context.key_tiles, context.totals) = (launch.keys / 8, Total::all(family.lanes(), v_dim));
+            }
             // The neighbouring channels of V that a lane takes.
             Family::SubGroup => context.constants.push(("RUN", 1 << (v_dim / LANES).trailing_zeros().min(3))),
             Family::Weights => {}

@@ -56,7 +56,7 @@ impl Tiling {
         let (slices, v_dim) = divide(v_dim, MATRIX_SLICE);
         let tiling = |(parts, part_dim): (u32, u32), bands: u32| {
             let rows = bands * lanes;
-            let local_bytes = 2 * (rows * part_dim + keys * (part_dim + v_dim)) + 4 * rows * (keys + 1);
+            let local_bytes = 2 * (rows * part_dim + keys * (part_dim + v_dim)) + 4 * rows * keys;
             let launch = Launch { family, rows, keys, slices, threads: rows, local_bytes };
             Self { launch, qk_dim: parts * part_dim, part_dim, v_dim }
         };

@@ -9,6 +9,7 @@ use attn_spec::Key;
 use attn_spec::sycl::Family;
 use rayon::prelude::*;
 
+use super::Sycl;
 use super::card::Card;
 use super::loader::Module;
 use crate::error::fail;
@@ -22,6 +23,10 @@ static GENERATED: LazyLock<Mutex<HashMap<(Key, Family), Slot>>> = LazyLock::new(
 
 impl Card {
     pub(super) fn generate(&self, _: &Table, key: &Key, family: Family) -> Result<Module> {
+        if let Some(deferred) = &self.deferred {
+            deferred.lock().unwrap_or_else(PoisonError::into_inner).insert((key.clone(), family));
+            fail!(Unavailable, "the kernel for `{key}` is deferred");
+        }
         let mut slots = GENERATED.lock().unwrap_or_else(PoisonError::into_inner);
         let slot = slots.entry((key.clone(), family)).or_default().clone();
         drop(slots);
@@ -41,21 +46,33 @@ impl Card {
     }
 }
 
-/// Those of `families` that the card can run and the cache lacks, many to a file.
-pub fn precompile(card: &Card, keys: &[Key], families: &[Family]) -> Result<()> {
-    let jit = card.jit()?;
-    let lacking = |&family: &Family| {
-        let mut kernels: Vec<Kernel> = keys.iter().filter_map(|key| Kernel::new(key, family)).collect();
+#[doc(hidden)]
+impl Sycl {
+    /// Fills the disk cache with those of these kernels that the device can run, many to a file. That is several
+    /// times faster than planning each.
+    pub fn precompile(&self, wanted: &[(Key, Family)]) -> Result<()> {
+        let jit = self.0.jit()?;
+        let mut kernels: Vec<Kernel> = wanted.iter().filter_map(|(key, family)| Kernel::new(key, *family)).collect();
+        kernels.retain(|kernel| self.0.limits.allow(kernel.launch) && jit.cached(kernel).is_none());
+        // A symbol starts with its family.
         kernels.sort_by(|a, b| a.symbol.cmp(&b.symbol));
         kernels.dedup_by(|a, b| a.symbol == b.symbol);
-        kernels.retain(|kernel| card.limits.allow(kernel.launch) && jit.cached(kernel).is_none());
-        kernels
-    };
-    let families: Vec<Vec<Kernel>> = families.iter().map(lacking).collect();
-    families
-        .par_iter()
-        .flat_map(|kernels| kernels.par_chunks(BATCH))
-        .try_for_each(|batch| compile(&jit, batch).map(drop))
+        let families = kernels.par_chunk_by(|a, b| a.launch.family == b.launch.family);
+        families.flat_map(|family| family.par_chunks(BATCH)).try_for_each(|batch| compile(&jit, batch).map(drop))
+    }
+
+    /// The same queue as a device on which every plan fails, after noting the kernels that it would need.
+    pub fn deferring(&self) -> Self {
+        let queue = self.raw_queue();
+        // SAFETY: it is our own queue, so all work stays in order.
+        let card = unsafe { Card::share(queue) }.expect("the queue was accepted before");
+        Self(Arc::new(Card { deferred: Some(Mutex::default()), ..card }))
+    }
+
+    /// What a [`deferring`](Self::deferring) device has noted.
+    pub fn deferred(&self) -> Vec<(Key, Family)> {
+        self.0.deferred.iter().flat_map(|list| list.lock().unwrap_or_else(PoisonError::into_inner).clone()).collect()
+    }
 }
 
 fn compile(jit: &Jit, kernels: &[Kernel]) -> Result<Vec<u8>> {

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::During;
+use super::{During, Sycl};
 use super::card::Card;
-use crate::Result;
+use crate::{Result, View, ViewMut};
 use crate::device::{Owner, OwnerMut, Uses};
 use crate::error::ensure;
 
@@ -39,6 +39,20 @@ impl Drop for Storage {
         if let Err(error) = unsafe { self.home.queue.free(self.address) } {
             tracing::warn!(error, "SYCL memory was not freed");
         }
+    }
+}
+
+impl<T> View<'_, Sycl, T> {
+    /// Where its first element is in unified shared memory, for the program's own kernels.
+    pub fn usm_address(&self) -> usize {
+        self.geometry.address
+    }
+}
+
+impl<T> ViewMut<'_, Sycl, T> {
+    /// Where its first element is in unified shared memory, for the program's own kernels.
+    pub fn usm_address(&self) -> usize {
+        self.geometry.address
     }
 }
 

@@ -58,13 +58,6 @@ impl Sycl {
     pub fn is_gpu(&self) -> bool {
         self.0.about.is_gpu
     }
-
-    /// Fills the disk cache with this device's kernels for many keys, which is faster than planning each.
-    #[doc(hidden)]
-    #[cfg(feature = "jit")]
-    pub fn precompile(&self, keys: &[attn_spec::Key], families: &[attn_spec::sycl::Family]) -> Result<()> {
-        jit::precompile(&self.0, keys, families)
-    }
 }
 
 impl fmt::Debug for Sycl {

@@ -32,10 +32,11 @@ pub struct Kernels {
 pub fn select(card: &Arc<Card>, table: &Table, problem: &Problem) -> Result<Selection<Kernels>> {
     problem.require("SYCL", is_served)?;
     let (family, fallback) = family(card, problem)?;
-    let main = card.module(table, &problem.key, family)?;
+    let needs_weights = problem.return_probs || problem.key_mass.is_some();
+    let weights = needs_weights.then(|| card.module(table, &problem.key, Family::Weights)).transpose();
+    let (main, weights) = (card.module(table, &problem.key, family)?, weights?);
     let scratch = Scratch::new(problem, main.launch, card.about.compute_units)?;
     let combine = (scratch.splits > 1).then(|| card.host_kernel(&combine_symbol(problem.shape.dtype))).transpose()?;
-    let weights = scratch.norms.map(|_| card.module(table, &problem.key, Family::Weights)).transpose()?;
     Ok(Selection {
         name: main.name.clone(),
         fallback: fallback.map(str::to_owned),

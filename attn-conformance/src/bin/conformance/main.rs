@@ -76,6 +76,11 @@ fn on_chosen_device(cli: &Cli) -> Result<ExitCode> {
     match name {
         "cpu" => run(cli, name, (cpu_targets(), cpu_checks())),
         "cuda" => run(cli, name, cuda_suite().context("a GPU is required")?),
+        #[cfg(feature = "sycl")]
+        "sycl" => {
+            use attnsmith::Implementation::{Auto, Portable};
+            run(cli, name, (Target::each(&attnsmith::Sycl::new(0)?, &[Auto, Portable]), checks()))
+        }
         _ => bail!("this program was built without a back end for `{name}`"),
     }
 }

@@ -1,0 +1,49 @@
+//! Fills the disk cache ahead of the checks. `icpx` takes three seconds for a file, and a tenth of that for each kernel.
+
+use anyhow::{Context, Result};
+use attn_conformance::{Rig, Target, checks};
+use attn_spec::sycl::Family;
+use attn_spec::{DType, Features, Key, Variant};
+use attnsmith::{Implementation, Sycl};
+
+/// Each key is a family and the key's words, as in `Matrix16 bf16 d64 causal`.
+pub fn precompile(device: &Sycl, keys: &[&str]) -> Result<()> {
+    let kernels = keys.iter().map(|key| parse(key).with_context(|| format!("can't read the key `{key}`")));
+    Ok(device.precompile(&kernels.collect::<Result<Vec<_>>>()?)?)
+}
+
+fn parse(text: &str) -> Option<(Key, Family)> {
+    let mut words = text.split(' ');
+    let (family, dtype, dims) = (words.next()?, words.next()?.parse().ok()?, words.next()?.strip_prefix('d')?);
+    let family = Family::ALL.into_iter().find(|it| format!("{it:?}") == family)?;
+    let (qk_dim, v_dim) = dims.split_once('v').unwrap_or((dims, dims));
+    let mut key = Key::new(dtype, qk_dim.parse().ok()?, v_dim.parse().ok()?, Variant::default());
+    for word in words {
+        let Features { causal, window_left, softcap, alibi, sinks, key_padding, mask, .. } = &mut key.variant.features;
+        match word {
+            "causal" => *causal = true,
+            "window_left" => *window_left = true,
+            "softcap" => *softcap = true,
+            "alibi" => *alibi = true,
+            "sinks" => *sinks = true,
+            "key_padding" => *key_padding = true,
+            "paged" => key.storage.paged = true,
+            "kv_e4m3" => key.storage.fp8 = Some(DType::E4M3),
+            _ => *mask = Some(word.strip_prefix("mask_")?.parse().ok()?),
+        }
+    }
+    Some((key, family))
+}
+
+/// Compiles the kernels of the conformance checks whose names contain a filter, or of all.
+///
+/// It learns which they are by running the checks on a device that only takes notes, so they all fail.
+pub fn survey(device: &Sycl, filters: &[&str]) -> Result<()> {
+    let dry = device.deferring();
+    let rig = Rig::new(Target::each(&dry, &[Implementation::Auto, Implementation::Portable]));
+    let is_chosen = |name: &str| filters.is_empty() || filters.iter().any(|filter| name.contains(filter));
+    for check in checks().iter().filter(|check| is_chosen(&check.name) && !check.name.starts_with("steps::")) {
+        let _ = check.run(&rig);
+    }
+    Ok(device.precompile(&dry.deferred())?)
+}
