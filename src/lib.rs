@@ -28,6 +28,7 @@
 //! | `backward`, `quant`, `mla`, `sparse` | The shipped specs' kernels for gradients and dropout, 8-bit attention, latent caches and sparse lists. A CPU serves those without them |
 //! | `cuda` | NVIDIA GPUs. Building needs no toolkit |
 //! | `sycl` | Intel GPUs. Without DPC++ it still builds, and opening the device says what to install |
+//! | `npu` | Ascend NPUs. Without CANN it still builds, and opening the device says what to install |
 //! | `jit` | The generator at run time, for GPU calls that are outside the key table |
 
 // Generated code names this crate as its users do.
@@ -35,6 +36,8 @@ extern crate self as attnsmith;
 
 mod kernels;
 
+#[cfg(feature = "npu")]
+pub use attn_runtime::Npu;
 pub use attn_runtime::Packing;
 #[cfg(feature = "sycl")]
 pub use attn_runtime::Sycl;

@@ -72,7 +72,11 @@ impl Target {
             "cuda" => command.run(&open_cuda(ordinal, self.shared_memory)?, implementation),
             #[cfg(feature = "sycl")]
             "sycl" => command.run(&attnsmith::Sycl::new(ordinal)?, implementation),
-            _ => bail!("this program was built without the `{kind}` feature"),
+            #[cfg(feature = "npu")]
+            "npu" => command.run(&attnsmith::Npu::new(ordinal)?, implementation),
+            #[cfg(feature = "npu")]
+            "npu-model" => command.run(&attnsmith::Npu::through(&attn_npu_model::install()?, ordinal)?, implementation),
+            _ => bail!("this program was built without the `{}` feature", kind.trim_end_matches("-model")),
         }
     }
 }

@@ -24,7 +24,8 @@ const KERNEL_BUDGET: usize = 256;
 /// ```
 ///
 /// If `ATTN_CUDA_ARCHS` names architectures, such as `80,90a`, the CUDA kernels are also compiled and embedded. So are
-/// the SYCL kernels, if attnsmith has the feature `sycl` and DPC++ is configured.
+/// the SYCL kernels, if attnsmith has the feature `sycl` and DPC++ is configured, and the Ascend C kernels with `npu`
+/// and CANN.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Build {

@@ -12,6 +12,8 @@ mod diagnostic;
 mod expr;
 mod files;
 mod jobs;
+#[doc(hidden)]
+pub mod npu;
 mod render;
 mod rust;
 mod spec;

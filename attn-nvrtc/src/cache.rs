@@ -25,6 +25,11 @@ impl Cache {
         named.or_else(usual).map(|root| Self { root })
     }
 
+    /// Where it is.
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
     /// The cubin that this version of NVRTC made. Without a version, any that a driver of `driver_major` can load.
     pub fn read(&self, [name, source, arch]: [&str; 3], version: Option<&str>, driver_major: u32) -> Option<Vec<u8>> {
         let folder = self.folder(name, source, arch);

@@ -14,7 +14,7 @@ use crate::plan::Problem;
 use crate::steps::StepKernels;
 use crate::table::Table;
 
-/// Where attention runs: [`Cpu`](crate::Cpu), or `Cuda` or `Sycl` with the feature of that name.
+/// Where attention runs: [`Cpu`](crate::Cpu), or `Cuda`, `Sycl` or `Npu` with the feature of that name.
 pub trait Device: Backend + Clone + Debug + Send + Sync + 'static {
     /// The hardware, for people to read.
     fn name(&self) -> String;
@@ -108,6 +108,8 @@ pub enum Owner<'a> {
     Cuda(&'a dyn crate::cuda::Buffer),
     #[cfg(feature = "sycl")]
     Sycl(&'a crate::sycl::Storage),
+    #[cfg(feature = "npu")]
+    Npu(&'a crate::npu::Card),
 }
 
 /// As [`Owner`], for a buffer that is written.
@@ -117,6 +119,8 @@ pub enum OwnerMut<'a> {
     Cuda(crate::cuda::Lent<'a>),
     #[cfg(feature = "sycl")]
     Sycl(&'a crate::sycl::Storage),
+    #[cfg(feature = "npu")]
+    Npu(&'a crate::npu::Card),
 }
 
 impl Owner<'_> {
@@ -133,6 +137,8 @@ impl OwnerMut<'_> {
             Self::Cuda(buffer) => OwnerMut::Cuda(buffer.reborrow()),
             #[cfg(feature = "sycl")]
             Self::Sycl(storage) => OwnerMut::Sycl(storage),
+            #[cfg(feature = "npu")]
+            Self::Npu(card) => OwnerMut::Npu(card),
         }
     }
 }

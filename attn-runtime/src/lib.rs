@@ -17,6 +17,8 @@ mod fp8;
 mod geometry;
 mod indices;
 mod inputs;
+#[cfg(feature = "npu")]
+mod npu;
 mod options;
 mod packing;
 mod plan;
@@ -39,6 +41,8 @@ pub use element::{Element, Untyped};
 pub use error::{Error, ErrorKind, Result};
 pub use fp8::{E4M3, E5M2};
 pub use inputs::{Argument, Inputs, Outputs};
+#[cfg(feature = "npu")]
+pub use npu::Npu;
 pub use options::{Options, alibi_slopes};
 pub use packing::Packing;
 pub use plan::Plan;

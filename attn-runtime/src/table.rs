@@ -18,6 +18,8 @@ pub struct Row {
     pub cuda: &'static [Embedded],
     /// Those that a build script compiled.
     pub sycl: &'static [attn_spec::sycl::Embedded],
+    /// The key's own module and then that of the steps. Empty without the `npu` feature, or if an NPU can't serve the key.
+    pub npu: &'static [&'static attn_spec::npu::Embedded],
 }
 
 /// A key that a spec asks for and that a Cargo feature leaves out.

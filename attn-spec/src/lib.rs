@@ -12,6 +12,7 @@ mod layout;
 pub mod limits;
 mod mask_mode;
 mod names;
+pub mod npu;
 mod program;
 mod quant;
 mod setting;

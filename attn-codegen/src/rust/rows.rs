@@ -8,7 +8,7 @@ use quote::{format_ident, quote};
 
 use super::literal::ToRust;
 use crate::cuda::{Embedding, Precompile};
-use crate::{cpu, cuda, sycl};
+use crate::{cpu, cuda, npu, sycl};
 
 /// A key that some specs ask for.
 #[derive(Debug)]
@@ -39,8 +39,9 @@ pub fn kernel_set(entries: &[Entry], cuda: Cuda<'_>, out_dir: Option<&Path>) -> 
     let variants = distinct(present.iter().map(|entry| &entry.key.variant));
     let cuda = cuda_module(&present, cuda)?;
     let Embedding { items: sycl_items, rows: sycl_rows } = sycl::embed(&present, out_dir)?;
+    let Embedding { items: npu_items, rows: npu_rows } = npu::embed(&present, out_dir)?;
     let rows = present.iter().enumerate().map(|(row, Entry { key, specs, .. })| {
-        let sycl = &sycl_rows[row];
+        let (sycl, npu) = (&sycl_rows[row], &npu_rows[row]);
         let (stage, key, row) = (stage_name(&key.variant), key_function(key, &specs[0]), row.to_rust());
         quote!(runtime::table::Row {
             specs: &[#(#specs),*],
@@ -48,6 +49,7 @@ pub fn kernel_set(entries: &[Entry], cuda: Cuda<'_>, out_dir: Option<&Path>) -> 
             cpu: cpu::#stage,
             cuda: cuda::ROWS[#row],
             sycl: #sycl,
+            npu: #npu,
         })
     });
     let absent = absent.iter().map(|Entry { key, specs, missing_feature }| {
@@ -80,6 +82,7 @@ pub fn kernel_set(entries: &[Entry], cuda: Cuda<'_>, out_dir: Option<&Path>) -> 
 
             #cuda
             #sycl_items
+            #npu_items
         }
     })
 }

@@ -81,6 +81,8 @@ fn on_chosen_device(cli: &Cli) -> Result<ExitCode> {
             use attnsmith::Implementation::{Auto, Portable};
             run(cli, name, (Target::each(&attnsmith::Sycl::new(0)?, &[Auto, Portable]), checks()))
         }
+        #[cfg(feature = "npu")]
+        "npu" | "npu-model" => run(cli, name, attn_conformance::npu_suite(name == "npu-model")?),
         _ => bail!("this program was built without a back end for `{name}`"),
     }
 }

@@ -1,0 +1,109 @@
+//! Finds a module: among those loaded, in an embedded library, in the disk cache or by bisheng, in that order.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use attn_npu::{ARCH, Cann, KernelLibrary, Launcher, OPTIONS};
+use attn_nvrtc::Cache;
+use attn_spec::Key;
+use attn_spec::npu::{Embedded, Launch};
+
+use super::Card;
+use crate::device::Uses;
+use crate::error::fail;
+use crate::{Error, ErrorKind, Result};
+
+/// Kernels that are ready to run.
+pub struct Module {
+    pub name: String,
+    pub launch: Launch,
+    library: KernelLibrary,
+}
+
+impl Module {
+    pub fn launcher(&self, kernel: &str) -> Result<Launcher> {
+        self.library.launcher(kernel).map_err(failed)
+    }
+}
+
+/// Where a module's source comes from.
+#[derive(Clone)]
+pub enum Origin {
+    Table(&'static Embedded),
+    /// The steps, if there is no key.
+    #[cfg(feature = "jit")]
+    Generator(Option<Key>),
+}
+
+/// The modules that are loaded for one NPU, by their place in the table or else by their key.
+#[derive(Default)]
+pub struct Modules(Mutex<HashMap<(usize, Option<Key>), Slot>>);
+
+/// Threads that want the same module wait for one compilation, and others don't wait at all.
+type Slot = Arc<Mutex<Option<Arc<Module>>>>;
+
+impl Card {
+    pub(super) fn module(&self, origin: Origin) -> Result<Arc<Module>> {
+        let identity = match &origin {
+            Origin::Table(embedded) => (std::ptr::from_ref(*embedded).addr(), None),
+            #[cfg(feature = "jit")]
+            Origin::Generator(key) => (0, key.clone()),
+        };
+        let slot = self.modules.0.lock().unwrap_or_else(PoisonError::into_inner).entry(identity).or_default().clone();
+        let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(module) = &*slot {
+            return Ok(module.clone());
+        }
+        let (name, launch, bytes) = match origin {
+            Origin::Table(embedded) => {
+                let compile = || self.compiled(embedded.name, &embedded.source.concat());
+                let bytes = self.prebuilt(embedded).map_or_else(compile, |bytes| Ok(bytes.to_vec()))?;
+                (embedded.name.to_owned(), embedded.launch, bytes)
+            }
+            #[cfg(feature = "jit")]
+            Origin::Generator(key) => {
+                use attn_codegen::npu::Kernel;
+                let generate = |key: Key| Kernel::new(&key).map_err(|reason| super::select::refusal(&key, &reason));
+                let kernel = key.map_or_else(|| Ok(Kernel::steps()), generate)?;
+                let bytes = self.compiled(&kernel.name, &kernel.source())?;
+                (kernel.name, kernel.launch, bytes)
+            }
+        };
+        self.enter(Uses::default())?;
+        // SAFETY: the library was compiled from a generated source.
+        let library = unsafe { KernelLibrary::load(&bytes) }.map_err(|cause| failed(format!("can't load {name}: {cause}")))?;
+        Ok(slot.insert(Arc::new(Module { name, launch, library })).clone())
+    }
+
+    /// A build embeds libraries for the configured CANN, and so for no other.
+    pub(super) fn prebuilt(&self, embedded: &Embedded) -> Option<&'static [u8]> {
+        embedded.library.filter(|_| Cann::configured().as_ref() == Some(&self.cann))
+    }
+
+    fn compiled(&self, name: &str, source: &str) -> Result<Vec<u8>> {
+        let version = self.cann.compiler_version().map_err(|cause| Error::new(ErrorKind::Unavailable, cause))?;
+        let (inputs, cache) = ([&version, &OPTIONS.join(" "), source].concat(), Cache::of_user());
+        if let Some(bytes) = cache.as_ref().and_then(|cache| cache.read([name, &inputs, ARCH], Some("bisheng"), 0)) {
+            return Ok(bytes);
+        }
+        if std::env::var_os("ATTN_NO_COMPILE").is_some_and(|value| !value.is_empty() && value != "0") {
+            fail!(
+                Unavailable,
+                "{name} is neither embedded nor cached, and ATTN_NO_COMPILE forbids compiling it; build where CANN is \
+                 configured"
+            );
+        }
+        let start = Instant::now();
+        let bytes = self.cann.compile_text(name, source).map_err(failed)?;
+        tracing::info!(kernel = name, seconds = start.elapsed().as_secs_f32(), "compiled");
+        if let Some(Err(error)) = cache.map(|cache| cache.write([name, &inputs, ARCH], "bisheng", &bytes)) {
+            tracing::warn!(kernel = name, %error, "not cached; set ATTN_CACHE_DIR to a folder that can be written");
+        }
+        Ok(bytes)
+    }
+}
+
+fn failed(message: String) -> Error {
+    Error::new(ErrorKind::Device, message)
+}
