@@ -1,7 +1,6 @@
 //! Runs either pass into memory that is full of NaN.
 
 use std::collections::BTreeMap;
-use std::ops::Index;
 
 use anyhow::{Result, ensure};
 use attn_spec::status::BAD_POSITION;
@@ -10,7 +9,9 @@ use attnsmith::{BackwardPlan, DType, Device, Gradients, Outputs, Plan, Workspace
 use crate::case::Case;
 use crate::data::Data;
 use crate::host::Host;
-use crate::memory::{FILLER, Stored, Strides};
+use crate::image::FILLER;
+use crate::judge::Written;
+use crate::memory::{Stored, Strides};
 use crate::staged::Staged;
 
 /// The status word starts with a bit that attention never sets, and must keep it.
@@ -35,27 +36,6 @@ impl<D: Device> Planned<D> {
             Self::Forward(plan) => plan.workspace_bytes(),
             Self::Backward(plan) => plan.workspace_bytes(),
         }
-    }
-}
-
-/// What a run wrote, by the names of a result file.
-pub struct Written {
-    pub tensors: BTreeMap<&'static str, Host>,
-    /// The bits that it set.
-    pub status: i32,
-}
-
-impl Written {
-    pub fn get(&self, name: &str) -> Option<&Host> {
-        self.tensors.get(name)
-    }
-}
-
-impl Index<&str> for Written {
-    type Output = Host;
-
-    fn index(&self, name: &str) -> &Host {
-        &self.tensors[name]
     }
 }
 

@@ -1,12 +1,15 @@
 //! Runs cases on targets.
 
+use std::fmt;
+
 use anyhow::{Context, Result, bail, ensure};
 use attnsmith::{Cpu, Device, ErrorKind, Implementation, Kernels};
 
 use crate::case::Case;
 use crate::data::Data;
-use crate::destination::{Destination, Planned, Written};
-use crate::judge::Judge;
+use crate::destination::{Destination, Planned};
+use crate::judge::{Judge, Written};
+use crate::options::options;
 use crate::staged::Staged;
 
 /// The tile that is assumed of a kernel whose name doesn't end in one.
@@ -25,12 +28,28 @@ pub struct Target<D> {
     pub implementation: Implementation,
     /// Cases with more multiplications than this are left to the other targets, unless a check has no smaller one.
     pub(crate) max_work: usize,
+    pub(crate) serves: fn(&Case) -> bool,
+}
+
+/// The error of a check whose cases the target [doesn't serve](Target::serving). It has neither passed nor failed.
+#[derive(Debug)]
+pub struct LeftOut;
+
+impl fmt::Display for LeftOut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the device doesn't serve this check's cases")
+    }
 }
 
 impl<D> Target<D> {
     /// A target that runs every case.
     pub fn new(name: &str, device: D, implementation: Implementation) -> Self {
-        Self { name: name.to_owned(), device, implementation, max_work: usize::MAX }
+        Self { name: name.to_owned(), device, implementation, max_work: usize::MAX, serves: |_| true }
+    }
+
+    /// Leaves out the other cases, which its device refuses by design.
+    pub fn serving(self, serves: fn(&Case) -> bool) -> Self {
+        Self { serves, ..self }
     }
 
     /// One for each implementation, named after it.
@@ -80,10 +99,13 @@ impl<D: Device> Rig<D> {
     /// Compares every case with the reference on every target. The error is the first, with a count of the others.
     pub(crate) fn verify(&self, cases: impl IntoIterator<Item = Case>) -> Result<()> {
         let (mut first_failure, mut failed, mut runs) = (None, 0, 0);
-        let cases: Vec<Case> = cases.into_iter().collect();
+        let mut cases: Vec<Case> = cases.into_iter().collect();
+        ensure!(!cases.is_empty(), "the check has no cases");
+        cases.retain(|case| self.targets.iter().any(|target| (target.serves)(case)));
         let least_work = cases.iter().map(Case::work).min().unwrap_or(0);
         for case in cases {
-            let targets = self.targets.iter().filter(|target| case.work() <= target.max_work.max(least_work));
+            let targets = self.targets.iter().filter(|target| (target.serves)(&case));
+            let targets = targets.filter(|target| case.work() <= target.max_work.max(least_work));
             if targets.clone().next().is_none() {
                 continue;
             }
@@ -102,7 +124,7 @@ impl<D: Device> Rig<D> {
         }
         match first_failure {
             Some(error) => Err(error.context(format!("{failed}/{runs}"))),
-            None if runs == 0 => bail!("the check has no cases"),
+            None if runs == 0 => bail!(LeftOut),
             None => Ok(()),
         }
     }
@@ -166,8 +188,8 @@ impl<D: Device> Rig<D> {
         data: &Data,
         staged: &Staged<'_, D>,
     ) -> Result<Planned<D>> {
-        let custom = case.custom.map(|custom| custom.parse(&data.params)).transpose()?;
-        let (options, inputs) = (case.options().with_custom(custom), staged.inputs()?);
+        ensure!((target.serves)(case), LeftOut);
+        let (options, inputs) = (options(case, data)?, staged.inputs()?);
         let plan = |implementation| {
             let options = options.clone().implementation(implementation);
             match case.backward {

@@ -4,8 +4,7 @@ use attnsmith::{Align, DType};
 
 use crate::case::{Case, Values};
 use crate::data::Data;
-use crate::destination::Written;
-use crate::judge::Judge;
+use crate::judge::{Judge, Written};
 use crate::memory::{Stored, Strides};
 use crate::{Rig, cpu_targets};
 

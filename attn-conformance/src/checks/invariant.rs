@@ -8,9 +8,8 @@ use super::{Check, bf16_128, f16_64, mla};
 use crate::Rig;
 use crate::case::Case;
 use crate::data::Data;
-use crate::destination::Written;
 use crate::features::{Pages, Scales};
-use crate::judge::Judge;
+use crate::judge::{Judge, Written};
 
 pub fn checks<D: Device>() -> Vec<Check<D>> {
     let base = bf16_128().causal().heads(4, 1).paged(16);

@@ -12,7 +12,7 @@ use attn_conformance::{Check, Target, cpu_checks, cpu_targets};
 use attnsmith::Device;
 use clap::Parser;
 
-use crate::supervisor::{Job, Limits};
+use crate::supervisor::{Limits, Named};
 
 /// Checks attnsmith's kernels against the f64 reference: on the GPU if there is one, else on the CPU.
 #[derive(Parser)]
@@ -110,42 +110,44 @@ fn run<D: Device>(cli: &Cli, device_name: &str, (targets, checks): Suite<D>) -> 
     if cli.worker {
         return worker::serve(&targets, &checks).map(|()| ExitCode::SUCCESS);
     }
-    let jobs = choose(cli, &targets, &checks)?;
+    let (chosen_targets, mut chosen) = (choose_targets(cli, &targets)?, choose_checks(cli, &checks)?);
     if cli.list {
-        jobs.iter().for_each(|job| println!("{}", job.name));
+        chosen.iter().for_each(|(_, name)| println!("{name}"));
         return Ok(ExitCode::SUCCESS);
     }
-    println!("{} checks on {}", jobs.len(), targets[0].device.name());
+    // Neighbours in the list share kernels. Apart, one worker compiles each and the others find it in the disk cache.
+    fastrand::Rng::with_seed(0).shuffle(&mut chosen);
+    chosen.sort_by_key(|&(check, _)| !checks[check].quick);
+    let planned = chosen.len() * chosen_targets.len();
+    println!("{planned} checks on {}", targets[0].device.name());
     let limits = Limits {
         workers: cli.jobs.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)).max(1),
         hang_after: Duration::from_secs(cli.hang_after),
         total: cli.time_limit.map(Duration::from_secs),
     };
-    let report = report::Report::new(jobs.len(), cli.verbose);
-    supervisor::run(&jobs, &limits, device_name, &report)?;
+    let report = report::Report::new(planned, cli.verbose);
+    supervisor::run(&chosen, &chosen_targets, &limits, device_name, &report)?;
     Ok(report.finish())
 }
 
-/// The short list first, and within it one target after another, so that later checks find kernels in the cache.
-fn choose<D: Device>(cli: &Cli, targets: &[Target<D>], checks: &[Check<D>]) -> Result<Vec<Job>> {
+fn choose_targets<'a, D>(cli: &Cli, targets: &'a [Target<D>]) -> Result<Vec<Named<'a>>> {
     let names: Vec<&str> = targets.iter().map(|target| target.name.as_str()).collect();
     for name in &cli.implementation {
         ensure!(names.contains(&name.as_str()), "unknown implementation `{name}`; use one of {}", names.join(", "));
     }
+    let is_wanted = |name: &str| cli.implementation.is_empty() || cli.implementation.iter().any(|it| it == name);
+    Ok(names.into_iter().enumerate().filter(|(_, name)| is_wanted(name)).collect())
+}
+
+fn choose_checks<'a, D>(cli: &Cli, checks: &'a [Check<D>]) -> Result<Vec<Named<'a>>> {
     let matches = |check: &Check<D>, texts: &[String]| texts.iter().any(|text| check.name.contains(text));
     let is_wanted = |check: &Check<D>| {
         (cli.filters.is_empty() || matches(check, &cli.filters))
             && !matches(check, &cli.skip)
             && (check.quick || !cli.quick)
     };
-    let mut jobs = Vec::new();
-    for (target, name) in names.into_iter().enumerate() {
-        if cli.implementation.is_empty() || cli.implementation.iter().any(|chosen| chosen == name) {
-            let wanted = checks.iter().enumerate().filter(|(_, check)| is_wanted(check));
-            jobs.extend(wanted.map(|(check, it)| Job { name: format!("{name} {}", it.name), target, check }));
-        }
-    }
-    jobs.sort_by_key(|job| !checks[job.check].quick);
-    ensure!(!jobs.is_empty(), "no check matches; `--list` prints their names");
-    Ok(jobs)
+    let wanted = checks.iter().enumerate().filter(|(_, check)| is_wanted(check));
+    let chosen: Vec<Named> = wanted.map(|(position, check)| (position, check.name.as_str())).collect();
+    ensure!(!chosen.is_empty(), "no check matches; `--list` prints their names");
+    Ok(chosen)
 }

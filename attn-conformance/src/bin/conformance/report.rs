@@ -10,6 +10,14 @@ const DETAILED_FAILURES: usize = 12;
 const NAMED_FAILURES: usize = 40;
 const MAX_LINE: usize = 330;
 
+#[derive(Clone)]
+pub enum Verdict {
+    Passed,
+    Failed(String),
+    /// The device refuses its cases by design.
+    LeftOut,
+}
+
 pub struct Report {
     planned: usize,
     verbose: bool,
@@ -21,6 +29,7 @@ pub struct Report {
 struct Tally {
     /// By target: the count that passed, and the names that failed.
     targets: BTreeMap<String, (usize, Vec<String>)>,
+    left_out: usize,
     kernels: BTreeSet<String>,
 }
 
@@ -37,18 +46,19 @@ impl Report {
         self.tally().kernels.insert(name.to_owned());
     }
 
-    /// `job` is a target's name and a check's, with a space between them.
-    pub fn record(&self, job: &str, verdict: Result<(), String>, time: Duration) {
-        let ((target, check), mut tally) = (job.split_once(' ').unwrap_or_default(), self.tally());
+    /// `time` is the check's on all targets.
+    pub fn record(&self, target: &str, check: &str, verdict: Verdict, time: Duration) {
+        let (job, mut tally) = (format!("{target} {check}"), self.tally());
         let (passed, failed) = tally.targets.entry(target.to_owned()).or_default();
         match verdict {
-            Ok(()) => {
+            Verdict::LeftOut => tally.left_out += 1,
+            Verdict::Passed => {
                 *passed += 1;
                 if self.verbose {
                     println!("ok {job} {time:.1?}");
                 }
             }
-            Err(why) => {
+            Verdict::Failed(why) => {
                 failed.push(check.to_owned());
                 if self.verbose {
                     println!("FAIL {job}: {why}");
@@ -69,9 +79,12 @@ impl Report {
             println!("{target}: {passed} passed, {} failed{others}", failed.len());
             (all_passed, all_failed) = (all_passed + passed, all_failed + failed.len());
         }
-        let (not_run, kernels, time) =
-            (self.planned - all_passed - all_failed, tally.kernels.len(), self.started.elapsed());
+        if tally.left_out > 0 {
+            println!("{} left out, since the device doesn't serve them", tally.left_out);
+        }
+        let planned = self.planned - tally.left_out;
+        let (not_run, kernels, time) = (planned - all_passed - all_failed, tally.kernels.len(), self.started.elapsed());
         println!("{all_passed} passed, {all_failed} failed, {not_run} not run; {kernels} kernels in {time:.1?}");
-        if all_passed == self.planned { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+        if all_passed == planned && planned > 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
     }
 }

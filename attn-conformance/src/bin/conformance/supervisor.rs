@@ -11,18 +11,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use crate::report::Report;
-use crate::worker::{FAILED, FAULTED, ON_DEVICE, ON_HOST, PASSED};
+use crate::report::{Report, Verdict};
+use crate::worker::{FAILED, FAULTED, LEFT_OUT, ON_DEVICE, ON_HOST, PASSED};
 
 /// How many times longer than a kernel the reference or a compiler may take.
 const HOST_PATIENCE: u32 = 12;
 
-/// One check on one target.
-pub struct Job {
-    pub name: String,
-    pub target: usize,
-    pub check: usize,
-}
+/// A position in the suite's list, and the name of what is there.
+pub type Named<'a> = (usize, &'a str);
 
 pub struct Limits {
     pub workers: usize,
@@ -31,34 +27,70 @@ pub struct Limits {
 }
 
 enum Outcome {
-    Passed,
-    Failed(String),
+    Ended(Verdict),
     /// A failure that the worker doesn't survive.
     Fatal(String),
     OutOfTime,
 }
 
-pub fn run(jobs: &[Job], limits: &Limits, device_name: &str, report: &Report) -> Result<()> {
+pub fn run(checks: &[Named], targets: &[Named], limits: &Limits, device_name: &str, report: &Report) -> Result<()> {
     let (next, deadline) = (AtomicUsize::new(0), limits.total.and_then(|total| Instant::now().checked_add(total)));
     let drive = || -> Result<()> {
-        let mut idle = None;
-        while let Some(job) = jobs.get(next.fetch_add(1, Ordering::Relaxed)) {
-            let (started, mut worker) = (Instant::now(), idle.take().map_or_else(|| Worker::start(device_name), Ok)?);
-            let (verdict, survives) = match worker.run(job, limits.hang_after, deadline, report) {
-                Outcome::Passed => (Ok(()), true),
-                Outcome::Failed(why) => (Err(why), true),
-                Outcome::Fatal(why) => (Err(why), false),
-                Outcome::OutOfTime => break,
-            };
-            report.record(&job.name, verdict, started.elapsed());
-            idle = survives.then_some(worker);
+        let mut driver = Driver { idle: None, device_name, hang_after: limits.hang_after, deadline, report };
+        while let Some(&check) = checks.get(next.fetch_add(1, Ordering::Relaxed)) {
+            if driver.settle(check, targets)?.is_none() {
+                break;
+            }
         }
-        idle.map_or(Ok(()), Worker::finish)
+        driver.idle.map_or(Ok(()), Worker::finish)
     };
     thread::scope(|scope| {
-        let drivers: Vec<_> = (0..limits.workers).map(|_| scope.spawn(drive)).collect();
+        let drivers: Vec<_> = (0..limits.workers.min(checks.len())).map(|_| scope.spawn(drive)).collect();
         drivers.into_iter().try_for_each(|driver| driver.join().expect("a driver doesn't panic"))
     })
+}
+
+/// Keeps one worker alive. Its methods give `None` once the time is up.
+struct Driver<'a> {
+    idle: Option<Worker>,
+    device_name: &'a str,
+    hang_after: Duration,
+    deadline: Option<Instant>,
+    report: &'a Report,
+}
+
+impl Driver<'_> {
+    /// Runs a check on all targets at once, which computes the reference once. If it fails, each runs it alone.
+    fn settle(&mut self, (check, name): Named, targets: &[Named]) -> Result<Option<()>> {
+        let started = Instant::now();
+        let Some(together) = self.attempt(check, targets)? else { return Ok(None) };
+        let mut verdicts = vec![together.clone(); targets.len()];
+        if let (Verdict::Failed(why), 2..) = (together, targets.len()) {
+            for (verdict, &target) in verdicts.iter_mut().zip(targets) {
+                let Some(alone) = self.attempt(check, &[target])? else { break };
+                *verdict = alone;
+            }
+            if !verdicts.iter().any(|verdict| matches!(verdict, Verdict::Failed(_))) {
+                verdicts[0] = Verdict::Failed(format!("only the first time: {why}"));
+            }
+        }
+        for ((_, target), verdict) in targets.iter().zip(verdicts) {
+            self.report.record(target, name, verdict, started.elapsed());
+        }
+        Ok(Some(()))
+    }
+
+    fn attempt(&mut self, check: usize, targets: &[Named]) -> Result<Option<Verdict>> {
+        let mut worker = self.idle.take().map_or_else(|| Worker::start(self.device_name), Ok)?;
+        let request = targets.iter().fold(check.to_string(), |request, (target, _)| format!("{request} {target}"));
+        let (verdict, survives) = match worker.run(&request, self.hang_after, self.deadline, self.report) {
+            Outcome::Ended(verdict) => (verdict, true),
+            Outcome::Fatal(why) => (Verdict::Failed(why), false),
+            Outcome::OutOfTime => return Ok(None),
+        };
+        self.idle = survives.then_some(worker);
+        Ok(Some(verdict))
+    }
 }
 
 struct Worker {
@@ -80,9 +112,9 @@ impl Worker {
         Ok(Self { requests: process.stdin.take(), process, replies })
     }
 
-    fn run(&mut self, job: &Job, hang_after: Duration, deadline: Option<Instant>, report: &Report) -> Outcome {
+    fn run(&mut self, request: &str, hang_after: Duration, deadline: Option<Instant>, report: &Report) -> Outcome {
         // If the worker has died, the closed pipe below says so.
-        let _ = self.requests.as_mut().map(|requests| writeln!(requests, "{} {}", job.target, job.check));
+        let _ = self.requests.as_mut().map(|requests| writeln!(requests, "{request}"));
         let host_patience = hang_after.saturating_mul(HOST_PATIENCE);
         let (mut step, mut patience) = ("starting".to_owned(), host_patience);
         loop {
@@ -100,16 +132,19 @@ impl Worker {
                 }
             };
             if let Some(next) = line.strip_prefix(ON_DEVICE) {
-                report.saw_kernel(next.split(' ').next().unwrap_or_default());
+                // A step starts with its kernels' names, as in `a and b`.
+                next.split(" and ").filter_map(|rest| rest.split(' ').next()).for_each(|name| report.saw_kernel(name));
                 (step, patience) = (next.to_owned(), hang_after);
             } else if let Some(next) = line.strip_prefix(ON_HOST) {
                 (step, patience) = (next.to_owned(), host_patience);
             } else if let Some(why) = line.strip_prefix(FAILED) {
-                return Outcome::Failed(why.to_owned());
+                return Outcome::Ended(Verdict::Failed(why.to_owned()));
             } else if let Some(why) = line.strip_prefix(FAULTED) {
                 return Outcome::Fatal(why.to_owned());
             } else if line == PASSED {
-                return Outcome::Passed;
+                return Outcome::Ended(Verdict::Passed);
+            } else if line == LEFT_OUT {
+                return Outcome::Ended(Verdict::LeftOut);
             } else {
                 println!("{line}");
             }

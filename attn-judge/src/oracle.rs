@@ -2,7 +2,7 @@
 
 use attn_reference::{Attention, Dropout, First, Precision, Site};
 use attn_spec::dropout::{Stream, draw};
-use attnsmith::{Align, DType};
+use attn_spec::{Align, DType};
 
 use crate::case::Case;
 use crate::data::Data;

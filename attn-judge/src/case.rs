@@ -1,13 +1,12 @@
 //! The description of one call.
 
 use anyhow::{Result, ensure};
-use attn_spec::Key;
-use attnsmith::{Align, DType, Layout, Options, PvAccum, QkQuant};
+use attn_spec::{Align, DType, Key, Layout, PvAccum, QkQuant};
 
 use crate::custom::CustomVariant;
 use crate::features::{Backward, Dropout, Fp8, Int8, Latent, Pages, Scales, Sparse};
+use crate::image::Strides;
 use crate::masks::{Mask, Pattern};
-use crate::memory::Strides;
 
 /// What Q, K and V hold.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -280,19 +279,5 @@ impl Case {
             Align::Offset(first) => first.into(),
             _ => kv_len as i64 - q_len as i64,
         }
-    }
-
-    /// Without the custom variant.
-    pub fn options(&self) -> Options {
-        let options = Options::new().layout(self.layout).causal(self.causal).align(self.align).scale(self.scale);
-        let options = options.softcap(self.softcap).window_left(self.window_left).window_right(self.window_right);
-        let options = options.true_hides(self.true_hides).return_probs(self.probs).key_mass(self.key_mass);
-        let options = options.invariant(self.invariant).dropout(self.dropout.map_or(0.0, |it| it.probability));
-        let options = self.sparse.iter().fold(options, |options, sparse| options.index_block(sparse.block));
-        let options = self.int8.iter().fold(options, |options, it| {
-            options.qk_quant(it.qk).pv_dtype(it.pv).pv_accum(it.accum).smooth_k(it.smooth_k)
-        });
-        let Backward { mask_gradient, deterministic, .. } = self.backward.unwrap_or_default();
-        options.mask_gradient(mask_gradient).deterministic(deterministic)
     }
 }

@@ -1,7 +1,7 @@
 //! Sparse indices and trees of drafts.
 
 use attn_reference::{Sequence, Site};
-use attnsmith::DType;
+use attn_spec::DType;
 use fastrand::Rng;
 
 use crate::case::Case;

@@ -1,16 +1,16 @@
 //! A case's tensors, on the host.
 
 use attn_reference::{Precision, Query, Sequence};
-use attnsmith::{DType, Layout, alibi_slopes};
+use attn_spec::{DType, Layout};
 use fastrand::Rng;
 
 use crate::cache::{self, PageTable};
 use crate::case::Case;
 use crate::host::Host;
+use crate::image::Strides;
 use crate::layout::{rows, unused_rows};
 use crate::lists::{self, Lists};
 use crate::masks::Mask;
-use crate::memory::Strides;
 use crate::oracle::with_reference;
 use crate::values;
 
@@ -83,16 +83,14 @@ impl Data {
         let sequences: Vec<Sequence> = case.lens.iter().enumerate().map(sequence).collect();
         let kv_lens: Vec<usize> = sequences.iter().map(|sequence| sequence.keys.len()).collect();
         let padding = case.key_padding.map(|pattern| Mask::new(DType::Bool, pattern, "bk"));
+        let slope = |head: usize| (-8.0 * (head + 1) as f32 / q_heads as f32).exp2();
         let mut data = Self {
             offsets: case.is_ragged().then(|| offsets.each_ref().map(|offsets| Host::integers(offsets))),
             kv_lens: (case.kv_lens.is_some() || case.pages.is_some()).then(|| Host::integers(&kv_lens)),
             mask: case.mask.map(|mask| mask.generate(&case.score_shape(), case.true_hides, rng)),
             key_padding: padding.map(|mask| mask.generate(&[batch, kv_len], case.true_hides, rng)),
             sinks: case.sinks.then(|| Host::from_fn(DType::F32, &[q_heads], |head| [0.0, 5.0, -3.0, 40.0][head % 4])),
-            alibi_slopes: case.alibi.then(|| {
-                let slopes = alibi_slopes(q_heads);
-                Host::from_fn(DType::F32, &[q_heads], |head| slopes[head])
-            }),
+            alibi_slopes: case.alibi.then(|| Host::from_fn(DType::F32, &[q_heads], slope)),
             params: case.custom.map_or_else(Vec::new, |custom| (custom.values)(case.score_shape(), rng)),
             tree: case.tree.then(|| lists::tree(case, rng)),
             lists: case.sparse.map(|sparse| Lists::new(case, sparse, &q, &sequences, rng)),

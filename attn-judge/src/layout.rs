@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use attn_reference::Rows;
-use attnsmith::Layout;
+use attn_spec::Layout;
 
 use crate::host::Host;
 

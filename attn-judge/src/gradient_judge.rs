@@ -5,8 +5,8 @@ use attn_reference::{ExpectedGradients, Query, Upstream};
 
 use crate::case::Case;
 use crate::data::{Data, SavedData};
-use crate::destination::Written;
 use crate::host::Host;
+use crate::judge::Written;
 use crate::layout::{rows, unused_rows};
 use crate::oracle::{precision, with_reference};
 

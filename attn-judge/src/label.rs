@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use attnsmith::Align;
+use attn_spec::Align;
 
 use crate::case::{Case, Memory, Values};
 use crate::features::Backward;
-use crate::memory::Strides;
+use crate::image::Strides;
 
 /// What the kernel's name doesn't tell, as briefly as it can be said.
 impl fmt::Display for Case {

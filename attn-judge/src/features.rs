@@ -1,6 +1,6 @@
 //! The parts of a case that say how its keys are kept, and which arithmetic and which pass it asks for.
 
-use attnsmith::{DType, PvAccum, QkQuant};
+use attn_spec::{DType, PvAccum, QkQuant};
 
 /// A paged cache. Its pages are shuffled, and every slot that no sequence uses holds NaN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

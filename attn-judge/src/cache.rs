@@ -3,7 +3,7 @@
 //! The reference reads the plain tensors that these are made from, so it shares no addressing with the kernels.
 
 use attn_reference::Sequence;
-use attnsmith::DType;
+use attn_spec::DType;
 use fastrand::Rng;
 
 use crate::case::Case;

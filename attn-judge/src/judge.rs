@@ -1,13 +1,14 @@
 //! What a case's result must be.
 
-use anyhow::{Context, Error, Result, bail, ensure};
+use std::collections::BTreeMap;
+use std::ops::Index;
+
+use anyhow::{Error, Result, bail, ensure};
 use attn_reference::{Expected, ExpectedTensor, Int8, Query, region};
-use attnsmith::check_status;
 use fastrand::Rng;
 
 use crate::case::{Case, Values};
 use crate::data::Data;
-use crate::destination::Written;
 use crate::gradient_judge::GradientJudge;
 use crate::host::Host;
 use crate::layout::rows;
@@ -20,6 +21,27 @@ const WORK_PER_SCORE: usize = 64;
 const FEWEST_ROWS: usize = 8;
 /// Well above an f32 logarithm's error, and below what one key in 5,000 adds.
 const COUNT_TOLERANCE: f64 = 1e-4;
+
+/// What a run wrote, by the names of a result file.
+pub struct Written {
+    pub tensors: BTreeMap<&'static str, Host>,
+    /// The bits that it set.
+    pub status: i32,
+}
+
+impl Written {
+    pub fn get(&self, name: &str) -> Option<&Host> {
+        self.tensors.get(name)
+    }
+}
+
+impl Index<&str> for Written {
+    type Output = Host;
+
+    fn index(&self, name: &str) -> &Host {
+        &self.tensors[name]
+    }
+}
 
 pub enum Judge<'a> {
     Forward(ForwardJudge<'a>),
@@ -35,7 +57,7 @@ impl<'a> Judge<'a> {
     }
 
     pub fn check(&self, written: &Written) -> Result<()> {
-        check_status(written.status).context("the inputs are valid")?;
+        ensure!(written.status == 0, "the inputs are valid, but the status word gained {:#x}", written.status);
         match self {
             Self::Forward(judge) => judge.check(written),
             Self::Backward(judge) => judge.check(written),

@@ -1,6 +1,6 @@
 //! The contents of masks.
 
-use attnsmith::DType;
+use attn_spec::DType;
 use fastrand::Rng;
 
 use crate::host::{Host, normal};
@@ -63,8 +63,8 @@ impl Mask {
 
 fn lowest(dtype: DType) -> f32 {
     match dtype {
-        DType::F16 => attnsmith::f16::MIN.to_f32(),
-        DType::Bf16 => attnsmith::bf16::MIN.to_f32(),
+        DType::F16 => half::f16::MIN.to_f32(),
+        DType::Bf16 => half::bf16::MIN.to_f32(),
         _ => f32::MIN,
     }
 }

@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
-use attnsmith::{DType, E4M3, E5M2, bf16, f16};
+use attn_spec::DType;
 use fastrand::Rng;
+use float8::{F8E4M3 as E4M3, F8E5M2 as E5M2};
+use half::{bf16, f16};
 
 /// A row-major tensor. `f32` holds every value that the checks use exactly, whatever the type.
 #[derive(Clone, Debug)]

@@ -1,12 +1,7 @@
 //! Custom variants, each written twice: as expressions for the generator, and as Rust for the reference.
 
-use std::sync::Arc;
-
-use anyhow::Result;
 use attn_reference::Site;
-use attn_spec::ir::Type;
-use attn_spec::{Custom, Param, ParamKind};
-use attnsmith::DType;
+use attn_spec::DType;
 use fastrand::Rng;
 
 use crate::host::Host;
@@ -23,20 +18,6 @@ pub struct CustomVariant {
     /// The expression, and the same as a function of the parameters.
     pub score: Option<(&'static str, ScoreFn)>,
     pub mask: Option<(&'static str, MaskFn)>,
-}
-
-impl CustomVariant {
-    pub fn parse(&self, values: &[Host]) -> Result<Arc<Custom>> {
-        let kind = |value: &Host| match value.shape.len() {
-            0 => ParamKind::Scalar(Type::of(value.dtype).expect("the checks give scalars that expressions read")),
-            rank => ParamKind::Tensor { dtype: value.dtype, rank },
-        };
-        let params = self.params.iter().zip(values);
-        let params: Vec<Param> =
-            params.map(|(name, value)| Param { name: (*name).to_owned(), kind: kind(value) }).collect();
-        let (score, mask) = (self.score.map(|(text, _)| text), self.mask.map(|(text, _)| text));
-        Ok(Arc::new(attn_codegen::parse_custom(&params, score, mask)?))
-    }
 }
 
 /// For a case's `custom`.
