@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 
 use crate::tools::{Python, cargo, root, run, target_dir};
 
-/// The folders whose features attnsmith has.
-pub const GROUPS: [&str; 5] = ["dense", "real", "invalid", "variants", "onnx"];
+pub const GROUPS: [&str; 9] =
+    ["dense", "real", "invalid", "variants", "onnx", "cache", "latent", "quantised", "backward"];
 
 pub fn folder() -> Result<PathBuf> {
     let folder = root().join(std::env::var_os("ATTN_CASES").unwrap_or("../shared/cases".into()));
