@@ -63,6 +63,7 @@ pub struct Case<D: Device> {
     pub options: Options,
     pub mask_gradient: bool,
     v_dim: Option<usize>,
+    metadata: BTreeMap<String, String>,
     tensors: BTreeMap<String, Tensor<D>>,
     /// For a scale that the file leaves out.
     one: Tensor<D, f32>,
@@ -70,21 +71,12 @@ pub struct Case<D: Device> {
 
 impl<D: Device> Case<D> {
     pub fn load(device: &D, path: &Path) -> Result<Self> {
-        Self::load_without(device, path, &[])
-    }
-
-    /// As if the file didn't have the options in `ignored`.
-    pub fn load_without(device: &D, path: &Path, ignored: &[&str]) -> Result<Self> {
         let mut file = TensorFile::open(path)?;
         let one = Tensor::from_slice(device, &[1.0], &[1])?;
-        let mut case =
-            Self { options: Options::new(), mask_gradient: false, v_dim: None, tensors: BTreeMap::new(), one };
-        for (name, value) in file.metadata() {
-            if !name.starts_with(CHECKER_PREFIX) && !ignored.contains(&name.as_str()) {
-                require_known("option", &name, &OPTIONS)?;
-                case.set(&name, value.trim()).with_context(|| format!("option `{name}`"))?;
-            }
-        }
+        let mut metadata = file.metadata();
+        metadata.retain(|name, _| !name.starts_with(CHECKER_PREFIX));
+        let Settings { options, mask_gradient, v_dim } = Settings::parse(&metadata, &[])?;
+        let mut case = Self { options, mask_gradient, v_dim, metadata, tensors: BTreeMap::new(), one };
         let names: Vec<String> = file.names().into_iter().filter(|name| !name.starts_with(CHECKER_PREFIX)).collect();
         names.iter().try_for_each(|name| require_known("tensor", name, &TENSORS))?;
         for name in names {
@@ -98,40 +90,9 @@ impl<D: Device> Case<D> {
         Ok(case)
     }
 
-    fn set(&mut self, name: &str, value: &str) -> Result<()> {
-        let flag = || parse_name("value", value, &[("true", true), ("false", false)]);
-        let (count, real) = (|| number::<usize>(value, "a whole number from 0"), || number::<f32>(value, "a number"));
-        let options = self.options.clone();
-        self.options = match name {
-            "layout" => options.layout(value.parse()?),
-            "causal" => options.causal(flag()?),
-            "return_probs" => options.return_probs(flag()?),
-            "align" => options.align(value.parse()?),
-            "scale" => options.scale(real()?),
-            "softcap" => options.softcap(real()?),
-            "window_left" => options.window_left(count()?),
-            "window_right" => options.window_right(count()?),
-            "true_hides" => options.true_hides(flag()?),
-            "invariant" => options.invariant(flag()?),
-            "key_mass" => options.key_mass(count()?),
-            "index_block" => options.index_block(count()?),
-            "qk_quant" => options.qk_quant(Some(value.parse()?)),
-            "pv_dtype" => options.pv_dtype(value.parse()?),
-            "pv_accum" => options.pv_accum(value.parse()?),
-            "smooth_k" => options.smooth_k(flag()?),
-            "dropout" => options.dropout(real()?),
-            "deterministic" => options.deterministic(flag()?),
-            "mask_gradient" => {
-                self.mask_gradient = flag()?;
-                options
-            }
-            "v_dim" => {
-                self.v_dim = Some(count()?);
-                options
-            }
-            _ => unreachable!("`{name}` is in OPTIONS"),
-        };
-        Ok(())
+    /// As if the file didn't have the options in `ignored`.
+    pub fn options_without(&self, ignored: &[&str]) -> Result<Options> {
+        Ok(Settings::parse(&self.metadata, ignored)?.options)
     }
 
     pub fn inputs(&self) -> Result<Inputs<'_, D>> {
@@ -206,6 +167,61 @@ impl<D: Device> Case<D> {
 
     pub fn typed<T: Element>(&self, name: &str) -> Result<Option<View<'_, D, T>>> {
         self.view(name).map(View::typed).transpose().with_context(|| format!("`{name}`"))
+    }
+}
+
+/// What the metadata says.
+#[derive(Default)]
+struct Settings {
+    options: Options,
+    mask_gradient: bool,
+    v_dim: Option<usize>,
+}
+
+impl Settings {
+    fn parse(metadata: &BTreeMap<String, String>, ignored: &[&str]) -> Result<Self> {
+        let mut settings = Self::default();
+        for (name, value) in metadata.iter().filter(|(name, _)| !ignored.contains(&name.as_str())) {
+            require_known("option", name, &OPTIONS)?;
+            settings.set(name, value.trim()).with_context(|| format!("option `{name}`"))?;
+        }
+        Ok(settings)
+    }
+
+    fn set(&mut self, name: &str, value: &str) -> Result<()> {
+        let flag = || parse_name("value", value, &[("true", true), ("false", false)]);
+        let (count, real) = (|| number::<usize>(value, "a whole number from 0"), || number::<f32>(value, "a number"));
+        let options = self.options.clone();
+        self.options = match name {
+            "layout" => options.layout(value.parse()?),
+            "causal" => options.causal(flag()?),
+            "return_probs" => options.return_probs(flag()?),
+            "align" => options.align(value.parse()?),
+            "scale" => options.scale(real()?),
+            "softcap" => options.softcap(real()?),
+            "window_left" => options.window_left(count()?),
+            "window_right" => options.window_right(count()?),
+            "true_hides" => options.true_hides(flag()?),
+            "invariant" => options.invariant(flag()?),
+            "key_mass" => options.key_mass(count()?),
+            "index_block" => options.index_block(count()?),
+            "qk_quant" => options.qk_quant(Some(value.parse()?)),
+            "pv_dtype" => options.pv_dtype(value.parse()?),
+            "pv_accum" => options.pv_accum(value.parse()?),
+            "smooth_k" => options.smooth_k(flag()?),
+            "dropout" => options.dropout(real()?),
+            "deterministic" => options.deterministic(flag()?),
+            "mask_gradient" => {
+                self.mask_gradient = flag()?;
+                options
+            }
+            "v_dim" => {
+                self.v_dim = Some(count()?);
+                options
+            }
+            _ => unreachable!("`{name}` is in OPTIONS"),
+        };
+        Ok(())
     }
 }
 

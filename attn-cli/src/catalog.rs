@@ -19,7 +19,7 @@ pub fn entries() -> Vec<Entry> {
     let absent =
         kernels.table().absent().map(|(key, row)| Entry { key, specs: row.specs, missing_feature: Some(row.feature) });
     let mut entries: Vec<Entry> = built.chain(absent).collect();
-    entries.sort_by_cached_key(|Entry { key, .. }| (key.variant.words(), key.qk_dim, key.v_dim, key.dtype));
+    entries.sort_by_cached_key(|Entry { key, .. }| (key.choices(), key.qk_dim, key.v_dim, key.dtype));
     entries
 }
 

@@ -8,7 +8,9 @@ macro_rules! say {
     }};
 }
 
+mod accuracy;
 mod bench;
+mod blank;
 mod case;
 mod catalog;
 mod demo;
@@ -47,7 +49,7 @@ struct Cli {
     command: Command,
 }
 
-const DEVICE_HEADING: &str = "For demo, run, bench and warm";
+const DEVICE_HEADING: &str = "For demo, run, accuracy, bench and warm";
 
 #[derive(Subcommand)]
 enum Command {
@@ -55,6 +57,8 @@ enum Command {
     Demo(demo::Demo),
     /// Computes attention for the tensors in a safetensors file
     Run(run::Run),
+    /// Compares each kind of 8-bit attention with the exact kind, on the tensors in a safetensors file
+    Accuracy(accuracy::Accuracy),
     /// Times one problem
     Bench(bench::Bench),
     /// Compiles GPU kernels into the disk cache, so that no program waits for them later
@@ -84,6 +88,7 @@ fn dispatch(cli: Cli) -> Result<()> {
     match cli.command {
         Command::Demo(demo) => target.run(&demo),
         Command::Run(run) => target.run(&run),
+        Command::Accuracy(accuracy) => target.run(&accuracy),
         Command::Bench(bench) => target.run(&bench),
         Command::Warm(warm) => target.run(&warm),
         Command::List(list) => target.require_unset().and_then(|()| list.run()),

@@ -107,7 +107,8 @@ impl Workload {
     }
 }
 
-fn time<D: Device>(device: &D, plan: &Plan<D>, inputs: &Inputs<'_, D>, out: &mut Tensor<D>) -> Result<Duration> {
+/// The median of the rounds, for one call.
+pub fn time<D: Device>(device: &D, plan: &Plan<D>, inputs: &Inputs<'_, D>, out: &mut Tensor<D>) -> Result<Duration> {
     let mut workspace = Workspace::new(device, plan.workspace_bytes())?;
     let mut round = |calls: u32| -> Result<Duration> {
         let start = Instant::now();
@@ -139,7 +140,7 @@ fn random<D: Device>(device: &D, dtype: DType, shape: [usize; 4], rng: &mut Rng)
     Ok((Tensor::from_bytes(device, dtype, &bytes, &shape)?, decode(dtype, &bytes)))
 }
 
-fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
+pub fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
     match dtype {
         DType::F16 => bytes.as_chunks().0.iter().map(|&value| f16::from_ne_bytes(value).to_f32()).collect(),
         DType::Bf16 => bytes.as_chunks().0.iter().map(|&value| bf16::from_ne_bytes(value).to_f32()).collect(),

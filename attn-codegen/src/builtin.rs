@@ -67,7 +67,7 @@ impl Builtin<'_> {
 }
 
 /// The Cargo features that a built-in key needs.
-fn features_of(key: &Key) -> impl Iterator<Item = String> {
+pub fn features_of(key: &Key) -> impl Iterator<Item = String> + use<> {
     let dim = if key.storage.latent { "mla".to_owned() } else { format!("hdim{}", key.qk_dim) };
     let trains = key.backward || key.variant.features.dropout;
     let others = [("backward", trains), ("quant", key.quant.is_some()), ("sparse", key.storage.sparse)];

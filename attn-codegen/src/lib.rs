@@ -23,7 +23,7 @@ pub mod sycl;
 pub use build::{Build, BuildError};
 #[doc(hidden)]
 pub use {
-    builtin::Builtin,
+    builtin::{Builtin, features_of},
     diagnostic::{Diagnostic, Diagnostics},
     expr::{ExprError, free_names, parse_custom},
     files::GeneratedFile,

@@ -1,5 +1,6 @@
 //! The `attnsmith` program, as a user runs it.
 
+mod accuracy;
 mod run;
 mod specs;
 

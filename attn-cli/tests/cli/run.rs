@@ -12,7 +12,7 @@ use crate::{assert_refused, attnsmith, printed};
 
 type Entry = (&'static str, Dtype, Vec<usize>, Vec<u8>);
 
-fn floats(name: &'static str, shape: &[usize], values: &[f32]) -> Entry {
+pub fn floats(name: &'static str, shape: &[usize], values: &[f32]) -> Entry {
     (name, Dtype::F32, shape.to_vec(), values.iter().flat_map(|value| value.to_le_bytes()).collect())
 }
 
@@ -30,21 +30,21 @@ fn qkv_and(extra: Entry) -> Vec<Entry> {
     qkv().into_iter().chain([extra]).collect()
 }
 
-fn encode(tensors: &[Entry], options: &[(&str, &str)]) -> Vec<u8> {
+pub fn encode(tensors: &[Entry], options: &[(&str, &str)]) -> Vec<u8> {
     let views =
         tensors.iter().map(|(name, dtype, shape, data)| (*name, TensorView::new(*dtype, shape.clone(), data).unwrap()));
     let options = options.iter().map(|&(name, value)| (name.to_owned(), value.to_owned()));
     safetensors::serialize(views, Some(options.collect())).unwrap()
 }
 
-struct Files {
+pub struct Files {
     folder: TempDir,
-    case: PathBuf,
+    pub case: PathBuf,
     out: PathBuf,
 }
 
 impl Files {
-    fn new(case: &[u8]) -> Self {
+    pub fn new(case: &[u8]) -> Self {
         let folder = TempDir::new().unwrap();
         let files = Self { case: folder.path().join("case"), out: folder.path().join("result"), folder };
         fs::write(&files.case, case).unwrap();

@@ -91,3 +91,13 @@ pub fn kernels(key: &Key) -> Vec<Kernel> {
     }
     tilings(key).iter().map(|tiling| Kernel::new(key, tiling)).collect()
 }
+
+/// Of each of the [`kernels`], without printing them.
+pub fn launches(key: &Key) -> Vec<Launch> {
+    let key = &rounded(key);
+    match (key.backward, key.quant) {
+        (true, _) => backward::launches(key),
+        (_, Some(_)) => int8::tilings(key).iter().map(int8::Tiling::launch).collect(),
+        _ => tilings(key).iter().map(Tiling::launch).collect(),
+    }
+}

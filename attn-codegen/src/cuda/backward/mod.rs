@@ -4,9 +4,15 @@ mod source;
 mod tiling;
 
 use attn_spec::Key;
+use attn_spec::cuda::Launch;
 
 use self::tiling::Tiling;
 use super::Kernel;
+
+/// Of each of the [`kernels`].
+pub fn launches(key: &Key) -> Vec<Launch> {
+    Tiling::all(key, &key.variant.program()).iter().map(Tiling::launch).collect()
+}
 
 /// Every kernel that some GPU might run for `key`, fastest first.
 pub fn kernels(key: &Key) -> Vec<Kernel> {
