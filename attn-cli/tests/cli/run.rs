@@ -118,7 +118,7 @@ fn a_bad_tensor_is_named() {
     refused(("kv_lens", Dtype::U16, vec![1], vec![0; 2]), &["kv_lens", "U16"]);
     refused(integers("kv_lens", &[3]), &["kv_lens[0] is 3"]);
     refused(integers("q_offsets", &[0, 2]), &["kv_offsets"]);
-    refused(integers("page_table", &[0]), &["page_table"]);
+    refused(integers("page_table", &[0]), &["[pages, page_size, kv_heads, dim]"]);
     refused(floats("k_scale", &[1], &[2.0]), &["k_scale", "FP8"]);
     refused(floats("grad_lse", &[1, 1, 2], &[0.0; 2]), &["grad_lse", "grad_out"]);
     refused(floats("mask", &[1; 5], &[0.0]), &["mask", "5 axes"]);
