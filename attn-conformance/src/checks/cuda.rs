@@ -118,10 +118,7 @@ fn replay_cases(rig: &Rig<Cuda>, cases: &[Case]) -> Result<()> {
 /// Captures the first case on a new stream. Then it puts each case's data in the same buffers, and replays.
 fn replay(rig: &Rig<Cuda>, cases: &[(Case, Data)]) -> Result<()> {
     for target in &rig.targets {
-        let context = CudaContext::new(target.device.stream().context().ordinal())?;
-        // SAFETY: every buffer made from here on is used on one stream. A capture can't wait for outside events.
-        unsafe { context.disable_event_tracking() };
-        let target = Target { device: Cuda::from_stream(context.new_stream()?)?, ..target.clone() };
+        let target = Target { device: on_capturable_stream(&target.device)?, ..target.clone() };
         let (device, (case, data)) = (&target.device, &cases[0]);
         let mut staged = Staged::new(device, case, data)?;
         let plan = rig.plan(&target, case, data, &staged)?;
@@ -140,8 +137,15 @@ fn replay(rig: &Rig<Cuda>, cases: &[(Case, Data)]) -> Result<()> {
     Ok(())
 }
 
+pub(super) fn on_capturable_stream(device: &Cuda) -> Result<Cuda> {
+    let context = CudaContext::new(device.stream().context().ordinal())?;
+    // SAFETY: every buffer made from here on is used on one stream. A capture can't wait for outside events.
+    unsafe { context.disable_event_tracking() };
+    Ok(Cuda::from_stream(context.new_stream()?)?)
+}
+
 /// The driver refuses a wait during a capture, and an allocation or a copy would show as a node.
-fn capture(device: &Cuda, work: impl FnOnce() -> Result<()>) -> Result<CudaGraph> {
+pub(super) fn capture(device: &Cuda, work: impl FnOnce() -> Result<()>) -> Result<CudaGraph> {
     device.stream().begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
     let enqueued = work();
     let graph = device.stream().end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);

@@ -20,6 +20,7 @@ mod ptx;
 mod rows;
 mod shapes;
 mod sparse;
+mod steps;
 mod variants;
 
 use anyhow::Result;
@@ -90,6 +91,7 @@ pub fn checks<D: Device>() -> Vec<Check<D>> {
         mass::checks(),
         invariant::checks(),
         bad::checks(),
+        steps::checks(),
         backward::checks(),
         dropout::checks(),
         int8::checks(),
