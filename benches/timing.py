@@ -57,7 +57,7 @@ def main(description: str | None, benchmarks: Mapping[str, Callable[[], Figures]
     for name in selected:
         try:
             results[name] = benchmarks[name]()
-        except (NotImplementedError, RuntimeError) as refusal:
+        except (RuntimeError, ValueError) as refusal:
             results[name] = {"refused": str(refusal)[:300]}
         print(json.dumps({name: results[name]}), flush=True)
     if args.json:

@@ -62,6 +62,14 @@ def test_every_entry_point(draw, dtype, call):
     check_gradients(call, lambda *qkv: causal(*qkv)[0], [q, k, v], grad)
 
 
+def test_reading_a_cache(draw, dtype):
+    def ours(*qkv):
+        return attnsmith.flash_attn_with_kvcache(*bnsd(*qkv), cache_seqlens=50, causal=True).transpose(1, 2)
+
+    (q, grad), (k, v) = draw(2, 2, 4, 20, 64, dtype=dtype), draw(2, 3, 2, 70, 64, dtype=dtype)
+    check_gradients(ours, lambda q, k, v: causal(q, k[:2, :, :50], v[:2, :, :50])[0], [q, k, v], grad)
+
+
 def test_odd_dims_and_a_broadcast_gradient(draw, dtype):
     qkv = [*draw(2, 1, 2, 33, 61, dtype=dtype), draw(1, 2, 33, 59, dtype=dtype)]
     grad = draw(1, 2, 33, 1, dtype=dtype).expand(1, 2, 33, 59)
@@ -179,6 +187,7 @@ def test_torchs_deterministic_mode_gives_the_same_bits(draw):
         (lambda q, x: attention(q * x[0], q, q, return_probs=True)[1], "the weights"),
         (lambda q, x: attention(q * x[0], q, q, qk_quant="per_warp"), "`backward` and `qk_quant`"),
         (lambda q, x: attention(q * x[0], q, v_dim=4), "`backward` and `latent`"),
+        (lambda q, x: attnsmith.flash_attn_with_kvcache(q, q * 0, q * 0, q * x[0], q, cache_seqlens=0), "writes `k`"),
     ],
 )
 def test_the_forward_pass_works_where_gradients_are_refused(draw, call, message, compiled):

@@ -69,6 +69,16 @@ def test_other_calls_are_exact_and_say_why(draw, reason, q_len, dim):
     assert attnsmith.stats() == {"served": 0, "passed_on": {}, "int8": 0, "exact": {reason: 1}}
 
 
+def test_it_takes_the_keywords_of_sdpa(draw):
+    qkv, outs = draw(3, 1, 2, 40, 64, dtype=BF16), []
+    for call in (sageattn, scaled_dot_product_attention):
+        torch.manual_seed(1)
+        outs.append(call(*qkv, attn_mask=None, dropout_p=0.5, is_causal=True, scale=0.3))
+    assert torch.equal(*outs) and attnsmith.stats()["exact"] == {"training": 1}
+    with pytest.raises(ValueError, match="pass only one"):
+        sageattn(*qkv, sm_scale=0.3, scale=0.3)
+
+
 @pytest.mark.parametrize("name", ["tensor_layout", "qk_quant_gran", "pv_accum_dtype", "pv_dtype"])
 def test_a_bad_option_is_refused_even_where_it_would_not_apply(draw, name):
     with pytest.raises(ValueError, match=f"`{name}` is 'fast'"):
@@ -83,8 +93,11 @@ def test_compiled(draw):
 
 
 @pytest.mark.usefixtures("_short_calls_pay")
+@pytest.mark.parametrize("pv_dtype", ["f16", "e4m3"])
 @torch.no_grad()
-def test_a_model_prefills_in_8_bits_and_decodes_exactly(device):
+def test_a_model_prefills_in_8_bits_and_decodes_exactly(device, monkeypatch, pv_dtype):
+    for name in ("CPU", "HOPPER"):
+        monkeypatch.setattr(_int8, name, getattr(_int8, name)._replace(pv_dtype=pv_dtype))
     config = tf.Qwen3Config(**models.DECODER | {"head_dim": 64})
     (ours, eager), inputs = models.pair(config, device), models.batch(device)
     ours.to(BF16).set_attn_implementation("attnsmith-int8")

@@ -144,10 +144,10 @@ def test_flash_attn_with_kvcache(draw, device, ints, storage, new, causal):
 
 @pytest.mark.cpu_only
 def test_flash_attn_with_kvcache_without_new_keys(draw, ints):
-    q, (k, v), j = draw(2, 1, 4, 8).requires_grad_(), draw(2, 3, 32, 2, 8), torch.arange(32)
+    q, (k, v), j = draw(2, 1, 4, 8), draw(2, 3, 32, 2, 8), torch.arange(32)
     out, lse = flash_attn_with_kvcache(q, k, v, cache_seqlens=20, cache_leftpad=ints(5, 20), return_softmax_lse=True)
     check(*bnsd(out, q, k[:2], v[:2]), visible=(j < 20) & (j >= ints(5, 20)[:, None, None, None]))
-    assert lse[1].eq(math.inf).all() and not out.requires_grad
+    assert lse[1].eq(math.inf).all()
     check(*bnsd(flash_attn_with_kvcache(q, k, v, num_splits=1), q, k[:2], v[:2]))
 
 

@@ -100,18 +100,30 @@ def _refuse_second_order(ctx: Any, grads: object) -> None:
 _attention_backward.register_autograd(_refuse_second_order)
 
 
+class Refused(torch.autograd.Function):
+    """Ties a result to the inputs that it was computed from outside autograd, so that `backward` raises."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, message: str, *inputs: Tensor) -> Tensor:
+        ctx.message, ctx.kinds = message, [(tensor.shape, tensor.dtype) for tensor in inputs]
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(_missing_gradient(grad, shape, dtype, ctx.message) for shape, dtype in ctx.kinds)
+
+
 def _missing(beside: Tensor, like: Tensor, what: str) -> Tensor:
-    return _missing_gradient(beside, like.shape, like.dtype, what)
+    message = f"attnsmith has no backward pass for {what}; detach it. A learnt bias can be passed as an additive `mask`"
+    return _missing_gradient(beside, like.shape, like.dtype, message)
 
 
 # An op of its own, so that torch.compile can trace the backward pass, and only running it fails.
 @torch.library.custom_op("attnsmith::missing_gradient", mutates_args=())
-def _missing_gradient(beside: Tensor, shape: Sequence[int], dtype: torch.dtype, what: str) -> Tensor:
-    raise NotImplementedError(
-        f"attnsmith has no backward pass for {what}; detach it. A learnt bias can be passed as an additive `mask`"
-    )
+def _missing_gradient(beside: Tensor, shape: Sequence[int], dtype: torch.dtype, message: str) -> Tensor:
+    raise NotImplementedError(message)
 
 
 @_missing_gradient.register_fake
-def _missing_gradient_shape(beside: Tensor, shape: Sequence[int], dtype: torch.dtype, what: str) -> Tensor:
+def _missing_gradient_shape(beside: Tensor, shape: Sequence[int], dtype: torch.dtype, message: str) -> Tensor:
     return beside.new_empty(shape, dtype=dtype)

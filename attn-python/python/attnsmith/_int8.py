@@ -13,7 +13,7 @@ from attnsmith._route import constant_result, is_recorded
 MAX_HEAD_DIM = 256
 LAYOUTS = {"HND": "BNSD", "NHD": "BSND"}
 # SageAttention's names. Its f16 sums trade accuracy for speed on consumer cards; these are all summed in f32.
-ACCUMULATIONS = {"fp32": "single", "fp32+fp32": "two_level", "fp16+fp32": "two_level", "fp32+fp16": "two_level"}
+ACCUMULATIONS = {"fp32": "single", "fp16": "single"} | dict.fromkeys(["fp32+fp32", "fp16+fp32", "fp32+fp16"], "two_level")
 GRANULARITIES = ("per_block", "per_warp", "per_thread")
 
 
@@ -44,6 +44,8 @@ def sageattn(
     smooth_k: bool = True,
     pv_dtype: torch.dtype | str | None = None,
     attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    scale: float | None = None,
 ) -> Any:
     """As SageAttention's: Q·K in INT8 where that applies and pays, and exact attention elsewhere. See `stats`.
 
@@ -51,10 +53,11 @@ def sageattn(
         tensor_layout: "HND" is [batch, heads, len, dim], and "NHD" is [batch, len, heads, dim].
         is_causal: Puts the first query at the first key, as SDPA does.
         qk_quant_gran: "per_block", "per_warp" or "per_thread".
-        pv_accum_dtype: "fp32" is one accumulator for a row. "fp32+fp32", "fp16+fp32" and "fp32+fp16" are two levels.
+        pv_accum_dtype: "fp32" and "fp16" are one accumulator for a row, and "fp32+fp32", "fp16+fp32" and "fp32+fp16"
+            are two levels. All are in float32.
         smooth_k: Whether K loses its mean before it is rounded. The caller's K is never changed.
         pv_dtype: "f16" or "e4m3". By default the faster on the device.
-        attn_mask: As SDPA's.
+        attn_mask, dropout_p, scale: As SDPA's, for programs that put this function in its place.
     """
     choices = [("tensor_layout", tensor_layout, LAYOUTS), ("pv_accum_dtype", pv_accum_dtype, ACCUMULATIONS)]
     for name, value, known in [*choices, ("qk_quant_gran", qk_quant_gran, GRANULARITIES)]:
@@ -62,10 +65,13 @@ def sageattn(
             raise ValueError(f"`{name}` is {value!r}, but it must be one of {', '.join(known)}")
     if pv_dtype not in (None, "f16", "e4m3", torch.float16, torch.float8_e4m3fn):
         raise ValueError(f"`pv_dtype` is {pv_dtype!r}, but it must be f16 or e4m3")
+    if sm_scale is not None and scale is not None:
+        raise ValueError("`sm_scale` and `scale` are the same factor; pass only one")
     axes = ("batch", "heads", "len", "dim") if tensor_layout == "HND" else ("batch", "len", "heads", "dim")
     for name, tensor in [("q", q), ("k", k), ("v", v)]:
         require_axes(name, tensor, *axes)
-    options: Options = {"layout": LAYOUTS[tensor_layout], "causal": is_causal, "align": "top_left", "scale": sm_scale}
+    options: Options = {"layout": LAYOUTS[tensor_layout], "causal": is_causal, "align": "top_left"}
+    options |= {"scale": scale if sm_scale is None else sm_scale, "dropout": dropout_p}
     if isinstance(attn_mask, Tensor) and is_key_padding(attn_mask, q.size(0), k.size(axes.index("len"))):
         options["key_padding"] = attn_mask[:, 0, 0]
     else:

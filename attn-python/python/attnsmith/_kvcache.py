@@ -7,9 +7,12 @@ from torch import Tensor
 
 from attnsmith import steps
 from attnsmith._attention import attention
+from attnsmith._autograd import Refused
 from attnsmith._convert import require_axes, require_tensors
 from attnsmith._flash import flash_lse, variant
 from attnsmith._route import is_recorded
+
+WRITES = "attnsmith has no backward pass for a call that writes `k` and `v` into a cache; use `flash_attn_func`"
 
 
 def flash_attn_with_kvcache(
@@ -35,13 +38,13 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """As flash-attn 2's: writes `k` and `v` into the caches after `cache_seqlens` keys, and attends to them all.
 
-    Pages may have any size. A `num_splits` above 0 asks for the invariant mode, and not for that count. As in
-    flash-attn, the result has no gradients.
+    Pages may have any size. A `num_splits` above 0 asks for the invariant mode, and not for that count. A call that
+    only reads contiguous caches has gradients. For any other, `backward` raises.
     """
-    if is_recorded(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes):
-        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes = (
-            _detach(tensor) for tensor in (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes)
-        )
+    floats: tuple[Any, ...] = (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes)
+    refused = [] if k is None else [tensor for tensor in floats if is_recorded(tensor)]
+    if refused:
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes = (_detach(tensor) for tensor in floats)
     batch, q_len, _, _ = require_axes("q", q, "batch", "q_len", "heads", "dim")
     _, page_size, _, _ = require_axes("k_cache", k_cache, "batch", "kv_len", "kv_heads", "dim")
     options = variant(q, None, softmax_scale, causal, window_size, softcap, alibi_slopes)
@@ -71,7 +74,10 @@ def flash_attn_with_kvcache(
         options["key_padding"] = torch.arange(room, device=q.device) >= cache_leftpad[:, None]
     options |= {"layout": "BSND", "page_table": table, "kv_lens": lens, "invariant": num_splits > 0}
     result = attention(q, k_cache, v_cache, return_lse=return_softmax_lse, **options)
-    return (result[0], flash_lse(result[1])) if return_softmax_lse else result
+    results = [result[0], flash_lse(result[1])] if return_softmax_lse else [result]
+    if refused:
+        results = [Refused.apply(tensor, WRITES, *refused) for tensor in results]
+    return tuple(results) if return_softmax_lse else results[0]
 
 
 def _detach(value: Any) -> Any:

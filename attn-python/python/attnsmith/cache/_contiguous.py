@@ -11,7 +11,7 @@ from attnsmith._convert import require_axes
 from attnsmith._native import PageAllocator, SequenceId
 from attnsmith.cache._layers import CacheShape, Layers, Scale, require_counts
 
-MOST_SLOTS = 2**30
+MOST_SLOTS = 2**29
 
 
 class ContiguousCache:
