@@ -16,6 +16,8 @@ pub struct Target {
     in_pairs: bool,
     /// The further feature with which it multiplies bytes.
     vnni: Option<&'static str>,
+    /// Whether its products are in AMX's tiles.
+    in_tiles: bool,
 }
 
 const AVX512: Target = Target {
@@ -27,6 +29,7 @@ const AVX512: Target = Target {
     registers: 32,
     in_pairs: false,
     vnni: Some("avx512vnni"),
+    in_tiles: false,
 };
 
 const AVX2: Target = Target {
@@ -39,17 +42,20 @@ const AVX2: Target = Target {
     ..AVX512
 };
 
-pub const TARGETS: [Target; 4] = [
+const AVX512_BF16: Target = Target {
+    isa: "Avx512Bf16",
+    features: Some("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16"),
+    in_pairs: true,
+    vnni: None,
+    ..AVX512
+};
+
+pub const TARGETS: [Target; 5] = [
     Target { isa: "Portable", arch: None, features: None, vector_type: "Portable", lanes: 4, vnni: None, ..AVX2 },
     AVX2,
     AVX512,
-    Target {
-        isa: "Avx512Bf16",
-        features: Some("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16"),
-        in_pairs: true,
-        vnni: None,
-        ..AVX512
-    },
+    AVX512_BF16,
+    Target { isa: "Amx", in_tiles: true, vnni: AVX512.vnni, ..AVX512_BF16 },
 ];
 
 /// The runtime's `PANEL_VECTORS` and `DIRECT_ROWS`. Generated code doesn't compile if they differ.
@@ -65,7 +71,31 @@ pub struct Family {
     target_feature: String,
     lanes: usize,
     packed: Packed,
+    tiles: Option<Tiles>,
     direct: Option<Direct>,
+}
+
+#[derive(Serialize)]
+struct Tiles {
+    steps: Vec<TileStep>,
+}
+
+/// One product of an AMX register block: where it is in the block, and its three tiles.
+#[derive(Serialize)]
+struct TileStep {
+    strip: usize,
+    vector: usize,
+    sums: usize,
+    left: usize,
+    right: usize,
+}
+
+impl TileStep {
+    /// The runtime gives the tiles their shapes in this order.
+    fn new(sums: usize) -> Self {
+        let (strip, vector) = (sums / PANEL_VECTORS, sums % PANEL_VECTORS);
+        Self { strip, vector, sums, left: 4 + strip, right: 6 + vector }
+    }
 }
 
 /// One packed QK loop, as pieces of Rust.
@@ -109,8 +139,9 @@ struct DirectBlock {
 
 impl Target {
     pub fn family(&self, head_dims: &[usize]) -> Family {
-        // The portable loops serve few machines, so they are not worth compiling again for each dim.
-        let specialised = head_dims.iter().filter(|dim| self.features.is_some() && dim.is_multiple_of(self.lanes));
+        // The portable loops serve few machines, and tiles take their strides from registers anyway.
+        let gains = self.features.is_some() && !self.in_tiles;
+        let specialised = head_dims.iter().filter(|dim| gains && dim.is_multiple_of(self.lanes));
         let scores = specialised.map(|&dim| self.scores_for(dim)).chain([self.scores()]).chain(self.byte_scores());
         Family {
             isa: self.isa,
@@ -123,6 +154,7 @@ impl Target {
                 multiply: self.multiply(),
                 scores: scores.collect(),
             },
+            tiles: self.in_tiles.then(|| Tiles { steps: (0..4).map(TileStep::new).collect() }),
             direct: (!self.in_pairs).then(|| Direct {
                 types: ["f32", "f16", "bf16", "E4M3", "E5M2"],
                 blocks: (1..=DIRECT_ROWS).map(|rows| self.direct_block(rows)).collect(),

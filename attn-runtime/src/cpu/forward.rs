@@ -18,7 +18,7 @@ use super::scratch::{Arena, slice_at};
 use super::state::State;
 use super::team::{Queue, Team};
 use super::visibility::{Span, Visibility};
-use super::{epilogue, softmax};
+use super::{Isa, epilogue, softmax};
 use crate::plan::Problem;
 
 /// Of one worker's buffers, and of the whole workspace.
@@ -44,6 +44,7 @@ pub unsafe fn run(kernel: &Kernel, job: &Job<'_>, team: Team) {
             let seats = Queue::new(workers);
             team.run(workers, &|| {
                 let Some(seat) = seats.take() else { return };
+let _entered = kernel.isa.enter();
                 let mut worker =
                     Worker::new(&mut Arena::at(memory.workers + seat * kernel.worker_bytes), kernel, problem);
                 std::iter::from_fn(|| tasks.take()).for_each(|task| perform(&mut worker, task));
@@ -108,7 +109,9 @@ struct Worker<'a> {
 impl<'a> Worker<'a> {
     fn new(arena: &mut Arena<'a>, kernel: &Kernel, problem: &Problem) -> Self {
         let mut mixer = Mixer::new(arena, Method::Packed(kernel.loops.packed[1]), problem.shape.v_dim);
-        mixer.carries = problem.key.quant.is_some_and(|quant| quant.pv_accum == PvAccum::Single);
+        // Tiles go on from their totals at no cost, and the error of one long sum is far below that of a `bf16`.
+        let in_tiles = kernel.loops.packed[1].isa == Isa::Amx;
+        mixer.carries = problem.key.quant.map_or(in_tiles, |quant| quant.pv_accum == PvAccum::Single);
         let state = State::floats(kernel.limits.block_rows, problem.shape.v_dim);
         Self {
             scorer: Scorer::new(arena, kernel, problem),
@@ -223,7 +226,7 @@ impl<'a> Worker<'a> {
                         probs[seen.keys.clone()].copy_from_slice(&scores[..keys.len()]);
                     }
                     let (maxima, sums) = (&mut state.maxima[rows.clone()], &mut state.sums[rows.clone()]);
-                    let rescale = softmax::weigh(kernel.isa, scores, keys.len(), maxima, sums);
+                    let rescale = softmax::weigh(kernel.isa, scores, keys.len(), maxima, sums, mixer.method.is_in_pairs());
                     dropout.iter().for_each(|dropout| dropout.apply(&rows, &keys, scores));
                     scorer
                         .quantiser

@@ -13,11 +13,13 @@ pub enum Isa {
     Avx512,
     /// AVX-512 with BF16 dot products.
     Avx512Bf16,
+    /// AMX's tiles, for `bf16`s and bytes.
+    Amx,
 }
 
 impl Isa {
     /// From the least to the most.
-    pub const ALL: [Self; 4] = [Self::Portable, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
+    pub const ALL: [Self; 5] = [Self::Portable, Self::Avx2, Self::Avx512, Self::Avx512Bf16, Self::Amx];
 
     /// Those that this machine has.
     pub fn present() -> impl Iterator<Item = Self> {
@@ -30,7 +32,7 @@ impl Isa {
         static BEST: LazyLock<Isa> = LazyLock::new(|| match Isa::present().last() {
             // On a Xeon with AMX, the dot-product loops ran at 0.6 of the speed of the `f32` ones.
             #[cfg(target_arch = "x86_64")]
-            Some(Isa::Avx512Bf16) if has_amx() => Isa::Avx512,
+            Some(Isa::Avx512Bf16) if super::simd::amx::is_built_in() => Isa::Avx512,
             last => last.unwrap_or(Isa::Portable),
         });
         *BEST
@@ -43,7 +45,20 @@ impl Isa {
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
             Self::Avx512Bf16 => "avx512bf16",
+            Self::Amx => "amx",
         }
+    }
+
+    /// Readies this thread for the set's matrix loops, until the result is dropped.
+    ///
+    /// # Safety
+    /// The machine must have it.
+    pub(super) unsafe fn enter(self) -> Option<impl Sized> {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: this function's own conditions, and a worker calls no other library.
+        return (self == Self::Amx).then(|| unsafe { super::simd::amx::Session::begin() });
+        #[cfg(not(target_arch = "x86_64"))]
+        None::<()>
     }
 
     /// The `f32`s in one of its vectors.
@@ -51,7 +66,7 @@ impl Isa {
         match self {
             Self::Portable => 4,
             Self::Avx2 => 8,
-            Self::Avx512 | Self::Avx512Bf16 => 16,
+            Self::Avx512 | Self::Avx512Bf16 | Self::Amx => 16,
         }
     }
 
@@ -61,7 +76,7 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => std::arch::is_x86_feature_detected!("avxvnni"),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 | Self::Avx512Bf16 => std::arch::is_x86_feature_detected!("avx512vnni"),
+            Self::Avx512 | Self::Avx512Bf16 | Self::Amx => std::arch::is_x86_feature_detected!("avx512vnni"),
             _ => false,
         }
     }
@@ -74,6 +89,7 @@ impl Isa {
             Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
             Self::Avx512 => has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl"),
             Self::Avx512Bf16 => has!("avx512bf16"),
+            Self::Amx => has!("avx512vnni") && super::simd::amx::is_usable(),
         }
     }
 
@@ -81,13 +97,6 @@ impl Isa {
     fn has_own_features(self) -> bool {
         self == Self::Portable
     }
-}
-
-/// Whether the processor has AMX for `bf16`, which the standard library can't detect on stable Rust.
-#[cfg(target_arch = "x86_64")]
-fn has_amx() -> bool {
-    const AMX_BF16: u32 = 1 << 22;
-    std::arch::x86_64::__cpuid_count(7, 0).edx & AMX_BF16 != 0
 }
 
 /// Compiles a function once for each vector type, which its body knows as `V`. The result takes the [`Isa`] to run
@@ -126,9 +135,9 @@ macro_rules! per_isa {
                     #[cfg(target_arch = "x86_64")]
                     Isa::Avx2 => avx2::<$($type)?>($($arg),*),
                     #[cfg(target_arch = "x86_64")]
-                    Isa::Avx512 | Isa::Avx512Bf16 => avx512::<$($type)?>($($arg),*),
+                    Isa::Avx512 | Isa::Avx512Bf16 | Isa::Amx => avx512::<$($type)?>($($arg),*),
                     #[cfg(not(target_arch = "x86_64"))]
-                    Isa::Avx2 | Isa::Avx512 | Isa::Avx512Bf16 => unreachable!("only x86-64 has {isa:?}"),
+                    Isa::Avx2 | Isa::Avx512 | Isa::Avx512Bf16 | Isa::Amx => unreachable!("only x86-64 has {isa:?}"),
                     Isa::Portable => body::<simd::Portable, $($type)?>($($arg),*),
                 }
             }

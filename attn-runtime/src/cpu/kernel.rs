@@ -49,8 +49,8 @@ impl Kernel {
 
         let (qk, is_interpreted) = (loops.packed[0], stage.is_none() && registers > 0);
         let mut words = key.words();
-        words.extend((qk.word == Word::Bytes).then(|| "vnni".to_owned()));
-        words.extend((qk.qk_dim.is_none() && qk.word != Word::Bytes).then(|| "anydim".to_owned()));
+        words.extend((qk.word == Word::Bytes && qk.isa != Isa::Amx).then(|| "vnni".to_owned()));
+        words.extend((qk.qk_dim.is_none() && qk.word != Word::Bytes && qk.isa != Isa::Amx).then(|| "anydim".to_owned()));
         words.extend(is_interpreted.then(|| "interpreted".to_owned()));
         let reasons = [
             (key.quant.is_some() && qk.word != Word::Bytes, "without VNNI, INT8 codes are multiplied as floats"),
@@ -58,7 +58,7 @@ impl Kernel {
         ];
         let (pass, rows) = if key.backward { ("bwd", backward::BLOCK_ROWS) } else { ("fwd", BAND_ROWS) };
         Selection {
-            name: format!("{pass}_cpu_{}_{}_{rows}x{TILE_KEYS}", loops.packed[1].isa.name(), words.join("_")),
+            name: format!("{pass}_cpu_{}_{}_{rows}x{TILE_KEYS}", qk.isa.max(loops.packed[1].isa).name(), words.join("_")),
             fallback: reasons.into_iter().find(|(applies, _)| *applies).map(|(_, reason)| reason.to_owned()),
             workspace_bytes,
             kernels: Some(kernel),

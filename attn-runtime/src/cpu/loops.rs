@@ -82,7 +82,7 @@ pub struct Mix {
     pub rescale: *const f32,
     /// Rows that are `row_stride(channels)` apart.
     pub totals: *mut f32,
-    /// Whether a packed loop starts its sums from `totals`, and not from zero.
+    /// Whether a packed loop starts its sums from `totals`, and not from zero. They are then rescaled already.
     pub carries: bool,
 }
 
@@ -133,7 +133,8 @@ pub struct Loops(pub &'static [Family]);
 
 impl Loops {
     pub(super) fn packed(&self, isa: Isa, word: Word, qk_dim: usize) -> &'static Packed {
-        let isa = if word == Word::Pair { isa } else { isa.min(Isa::Avx512) };
+        let has_own = word == Word::Pair || (word, isa) == (Word::Bytes, Isa::Amx);
+        let isa = if has_own { isa } else { isa.min(Isa::Avx512) };
         let mut all = self.0.iter().flat_map(|family| family.packed).filter(|loops| loops.word == word);
         let found = all.find(|loops| loops.isa == isa && loops.qk_dim.is_none_or(|dim| dim == qk_dim));
         found.expect("each instruction set has packed loops for its words and any dim")

@@ -40,15 +40,24 @@ pub unsafe fn exp<V: Vector>(x: V) -> V {
     }
 }
 
+/// As [`exp`], with fewer digits if it is `coarse` and that is faster.
+#[inline(always)]
+unsafe fn weight<V: Vector>(x: V, coarse: bool) -> V {
+    // SAFETY: the conditions are those of `exp`.
+    unsafe { if coarse && let Some(quick) = x.mul(V::splat(LOG2_E)).quick_exp2() { quick } else { exp(x) } }
+}
+
 per_isa! {
     /// Turns a band's scores into weights, with zeros up to a multiple of [`KEY_STEP`], and updates each row's
     /// maximum and sum.
     ///
     /// The maximum is subtracted before the change of base, so that the lowest float is a score like any other.
     ///
+    /// Weights that are `coarse` will be rounded to `bf16`s, and need fewer digits.
+    ///
     /// # Safety
     /// Only the instruction set.
-    pub unsafe fn weigh<V>(scores: &mut [f32], keys: usize, maxima: &mut [f32], sums: &mut [f32]) -> Rescale {
+    pub unsafe fn weigh<V>(scores: &mut [f32], keys: usize, maxima: &mut [f32], sums: &mut [f32], coarse: bool) -> Rescale {
         let (mut rescale, width): (Rescale, _) = ([0.0; _], keys.next_multiple_of(KEY_STEP));
         // SAFETY: each pointer is to a chunk of whole vectors.
         unsafe {
@@ -69,7 +78,7 @@ per_isa! {
             for (((row, max), sum), rescale) in scores.chunks_mut(SCORE_STRIDE).zip(&*maxima).zip(sums).zip(&rescale) {
                 let (shift, mut added) = (V::splat(shift(*max)), V::splat(0.0));
                 for chunk in row[..width].chunks_exact_mut(V::LANES) {
-                    let weights = exp(V::load(chunk.as_ptr()).sub(shift));
+                    let weights = weight(V::load(chunk.as_ptr()).sub(shift), coarse);
                     weights.store(chunk.as_mut_ptr());
                     added = added.add(weights);
                 }

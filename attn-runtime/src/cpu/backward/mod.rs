@@ -76,6 +76,7 @@ pub unsafe fn run(kernel: &Kernel, job: &Job<'_>, gradients: &GradientCall, team
         let unclaimed = Queue::new(if chains_share { 0 } else { chains });
         team.run(threads, &|| {
             let Some(seat) = seats.take() else { return };
+let _entered = kernel.isa.enter();
             let mut worker = Worker::new(&mut Arena::at(workers + seat * kernel.worker_bytes), kernel, problem);
             // A thread has chains of its own while there are any, so that it seldom waits, and then helps with all.
             let first = if chains_share { 0 } else { seat * chains / threads };

@@ -155,7 +155,6 @@ impl<'a> Worker<'a> {
                 self.tile.clear(&rows, 0..keys.start);
                 self.tile.clear(&rows, keys.end..width);
             }
-            self.tile.clear(&(height..height.next_multiple_of(2)), 0..width);
             let sides = [(&*self.tile.flows, shape.qk_dim), (&*self.tile.weights, shape.v_dim)];
             for ((mixer, totals), (weights, dim)) in self.rows.iter_mut().zip(sides) {
                 pack::transpose(kernel.isa, weights, height, width, self.transposed);

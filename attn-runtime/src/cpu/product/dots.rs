@@ -7,6 +7,7 @@ use attn_spec::DType;
 #[cfg(target_arch = "x86_64")]
 use super::pairs;
 use super::{Method, pack};
+use crate::cpu::Isa;
 use crate::cpu::loops::{BAND_ROWS, DIRECT_ROWS, SCORE_STRIDE, Scores, TILE_KEYS, Word, panel_depth, row_stride};
 use crate::cpu::rows::{self, Rows};
 use crate::cpu::scratch::Arena;
@@ -96,6 +97,11 @@ impl<'a> Dots<'a> {
                         }
                         pack::pack_keys(isa, part, to.add(before * loops.panel), panel_depth(self.depth));
                         before += part.columns;
+                    }
+                    if isa == Isa::Amx {
+                        // Tiles read whole vectors of words.
+                        let panels = self.keys.chunks_exact_mut(loops.panel * panel_depth(self.depth));
+                        panels.take(TILE_KEYS / loops.panel).for_each(|panel| panel[before * loops.panel..].fill(0.0));
                     }
                 }
                 Method::Direct(loops) if loops.dtype == self.source[0].dtype && loops.fits(parts) => {}

@@ -8,6 +8,7 @@ use attn_spec::DType;
 #[cfg(target_arch = "x86_64")]
 use super::pairs;
 use super::{Method, pack};
+use crate::cpu::isa::per_isa;
 use crate::cpu::job::read;
 use crate::cpu::loops::{BAND_ROWS, Mix, SCORE_STRIDE, TILE_KEYS, row_stride};
 use crate::cpu::rows::{Rows, is_finite};
@@ -71,8 +72,8 @@ impl<'a> Mixer<'a> {
     /// Rescales a band's `totals`, and adds some of the tile's values with these weights.
     ///
     /// # Safety
-    /// `keys` must start at a multiple of [`KEY_STEP`](crate::cpu::loops::KEY_STEP), and the weight after an odd number
-    /// of them be finite. `weights` and `totals` must hold a whole band's.
+    /// `keys` must start at a multiple of [`KEY_STEP`](crate::cpu::loops::KEY_STEP). `weights` and `totals` must
+    /// hold a whole band's.
     pub unsafe fn mix(
         &mut self,
         rows: usize,
@@ -82,10 +83,10 @@ impl<'a> Mixer<'a> {
         totals: &mut [f32],
     ) {
         let stride = row_stride(self.channels);
-        if self.carries {
-            for (totals, factor) in totals.chunks_mut(stride).zip(&rescale[..rows]) {
-                totals.iter_mut().for_each(|total| *total *= factor);
-            }
+        let carries = self.carries && matches!(self.method, Method::Packed(_));
+        if carries {
+            // SAFETY: the type's conditions.
+            unsafe { rescale_rows(self.method.isa(), totals, self.channels, &rescale[..rows]) };
         }
         let keys_per_word = if self.method.is_in_pairs() { 2 } else { 1 };
         let (function, values, channels) = match self.method {
@@ -108,15 +109,27 @@ impl<'a> Mixer<'a> {
                 depth: keys.len().div_ceil(keys_per_word),
                 values,
                 channels,
-                rescale: if self.carries { &[0.0; _] } else { rescale }.as_ptr(),
+                rescale: if carries { &[0.0; _] } else { rescale }.as_ptr(),
                 totals: totals.as_mut_ptr(),
-                carries: self.carries,
+                carries,
             });
             for &(key, dtype, address) in self.set_aside.iter().filter(|(key, ..)| keys.contains(&usize::from(*key))) {
                 let weights = weights[usize::from(key) - keys.start..].iter().step_by(SCORE_STRIDE).take(rows);
                 for (totals, weight) in totals.chunks_mut(stride).zip(weights).filter(|(_, weight)| **weight != 0.0) {
                     (0..self.channels).for_each(|at| totals[at] += weight * read(dtype, address, at));
                 }
+            }
+        }
+    }
+}
+
+per_isa! {
+    /// After the first tiles, few rows have a new largest score.
+    unsafe fn rescale_rows<V>(totals: &mut [f32], channels: usize, factors: &[f32]) {
+        for (totals, &factor) in totals.chunks_mut(row_stride(channels)).zip(factors).filter(|row| *row.1 != 1.0) {
+            for chunk in totals[..channels.next_multiple_of(V::LANES)].chunks_exact_mut(V::LANES) {
+                // SAFETY: the chunk is a whole vector.
+                unsafe { V::load(chunk.as_ptr()).mul(V::splat(factor)).store(chunk.as_mut_ptr()) };
             }
         }
     }

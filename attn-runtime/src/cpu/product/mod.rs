@@ -38,7 +38,7 @@ impl Method {
         }
     }
 
-    fn is_in_pairs(self) -> bool {
+    pub fn is_in_pairs(self) -> bool {
         matches!(self, Self::Packed(loops) if loops.word == Word::Pair)
     }
 }
@@ -55,7 +55,7 @@ impl Chosen {
     pub fn new(loops: &Loops, isa: Isa, problem: &Problem) -> Self {
         let Problem { shape, key, .. } = problem;
         let head = if key.storage.latent { shape.v_dim } else { shape.qk_dim };
-        let pairs_if = |fits: bool| if fits && isa == Isa::Avx512Bf16 { Word::Pair } else { Word::Float };
+        let pairs_if = |fits: bool| if fits && isa >= Isa::Avx512Bf16 { Word::Pair } else { Word::Float };
         let is_bf16 = shape.dtype == DType::Bf16;
         let words = match key.quant {
             // An E4M3 is a `bf16`, and so is a `bf16` that has been rounded to f16.

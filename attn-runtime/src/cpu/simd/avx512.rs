@@ -59,6 +59,15 @@ impl Avx512 {
         Self(_mm512_castsi512_ps(_mm512_or_si512(first, _mm512_castps_si512(second.0))))
     }
 
+    /// `self`, with 0 from lane `count` on.
+    ///
+    /// # Safety
+    /// It needs AVX-512 F.
+    #[inline(always)]
+    pub unsafe fn first_lanes(self, count: usize) -> Self {
+        Self(_mm512_maskz_mov_ps(((1u32 << count.min(Self::LANES)) - 1) as u16, self.0))
+    }
+
     #[inline(always)]
     unsafe fn add_halves(self) -> Avx2 {
         Avx2(_mm256_add_ps(_mm512_castps512_ps256(self.0), _mm512_extractf32x8_ps::<1>(self.0)))
@@ -143,6 +152,20 @@ impl Vector for Avx512 {
     #[inline(always)]
     unsafe fn exponent_only(self) -> Self {
         Self(_mm512_and_ps(self.0, _mm512_set1_ps(f32::INFINITY)))
+    }
+
+    #[inline(always)]
+    unsafe fn quick_exp2(self) -> Option<Self> {
+        /// A minimax fit on [0, 1], from the highest power down, with a relative error of 3e-6.
+        const EXP2: [f32; 5] = [1.342_668_4e-2, 5.224_242e-2, 2.412_802_1e-1, 6.930_448_4e-1, 1.0];
+        let fraction = Self(_mm512_reduce_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(self.0));
+        let mut power = Self::splat(EXP2[0]);
+        for &coefficient in &EXP2[1..] {
+            power = power.mul_add(fraction, Self::splat(coefficient));
+        }
+        // Masked lanes aren't computed, so none takes the slow way to a subnormal result.
+        let counts = _mm512_cmp_ps_mask::<_CMP_NLT_UQ>(self.0, _mm512_set1_ps(-100.0));
+        Some(Self(_mm512_maskz_scalef_ps(counts, power.0, self.0)))
     }
 
     #[inline(always)]

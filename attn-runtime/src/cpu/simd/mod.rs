@@ -6,6 +6,8 @@
 #![allow(unsafe_op_in_unsafe_fn, reason = "each body is one operation, under the conditions that `Vector` states")]
 
 #[cfg(target_arch = "x86_64")]
+pub mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
@@ -65,6 +67,12 @@ pub trait Vector: Copy {
     unsafe fn sums(vectors: [Self; 4]) -> [f32; 4];
     /// Transposes the first `LANES` rows.
     unsafe fn transpose(rows: &mut [Self; MAX_LANES]);
+
+    /// `2^self` for `self <= 0` to five digits, if the instruction set has a short way to that.
+    #[inline(always)]
+    unsafe fn quick_exp2(self) -> Option<Self> {
+        None
+    }
 
     /// Asks for the cache line at `address`, which may be any address at all.
     #[inline(always)]
