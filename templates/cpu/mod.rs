@@ -5,8 +5,8 @@ templates!("cpu":
     "packed_mix.rs.j2",
     "packed_scores.rs.j2",
     "register_block.rs.j2",
+    "start_sums.rs.j2",
     "tile_block.rs.j2",
     "tile_mix.rs.j2",
     "tile_scores.rs.j2",
-    "zero_sums.rs.j2",
 );

@@ -99,7 +99,7 @@ fn an_implementation_can_be_forced() -> Result<()> {
         assert_eq!(name(Implementation::Reference)?, "fwd_cpu_reference");
         assert!(name(Implementation::Portable)?.starts_with("fwd_cpu_portable_f32_d64"));
         match name(Implementation::Tuned) {
-            Ok(tuned) => assert!(tuned.starts_with("fwd_cpu_avx") && tuned == name(Implementation::Auto)?),
+            Ok(tuned) => assert!(!tuned.starts_with("fwd_cpu_portable") && tuned == name(Implementation::Auto)?),
             Err(error) => assert_eq!((error.kind(), &*cpu.name()), (ErrorKind::Unsupported, "cpu (portable)")),
         }
     }

@@ -14,8 +14,8 @@ pub struct Target {
     registers: usize,
     /// Whether it multiplies pairs of `bf16`s. Decoding is bound by memory, so it has no use for that.
     in_pairs: bool,
-    /// The further feature with which it multiplies bytes.
-    vnni: Option<&'static str>,
+    /// The features with which it multiplies bytes, and the runtime's `Word` for the form that it wants them in.
+    bytes: Option<(&'static str, &'static str)>,
     /// Whether its products are in AMX's tiles.
     in_tiles: bool,
 }
@@ -28,7 +28,7 @@ const AVX512: Target = Target {
     lanes: 16,
     registers: 32,
     in_pairs: false,
-    vnni: Some("avx512vnni"),
+    bytes: Some(("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", "BiasedBytes")),
     in_tiles: false,
 };
 
@@ -38,7 +38,7 @@ const AVX2: Target = Target {
     vector_type: "Avx2",
     lanes: 8,
     registers: 16,
-    vnni: Some("avxvnni"),
+    bytes: Some(("avx2,fma,f16c,avxvnni", "BiasedBytes")),
     ..AVX512
 };
 
@@ -46,16 +46,25 @@ const AVX512_BF16: Target = Target {
     isa: "Avx512Bf16",
     features: Some("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16"),
     in_pairs: true,
-    vnni: None,
+    bytes: None,
     ..AVX512
 };
 
-pub const TARGETS: [Target; 5] = [
-    Target { isa: "Portable", arch: None, features: None, vector_type: "Portable", lanes: 4, vnni: None, ..AVX2 },
+pub const TARGETS: [Target; 6] = [
+    Target { isa: "Portable", arch: None, features: None, vector_type: "Portable", lanes: 4, bytes: None, ..AVX2 },
+    Target {
+        isa: "Neon",
+        arch: Some("aarch64"),
+        features: Some("neon"),
+        vector_type: "Neon",
+        lanes: 4,
+        bytes: Some(("neon,dotprod", "Bytes")),
+        ..AVX512
+    },
     AVX2,
     AVX512,
     AVX512_BF16,
-    Target { isa: "Amx", in_tiles: true, vnni: AVX512.vnni, ..AVX512_BF16 },
+    Target { isa: "Amx", in_tiles: true, bytes: Some(("avx512f,avx512bw,avx512dq,avx512vl", "Bytes")), ..AVX512_BF16 },
 ];
 
 /// The runtime's `PANEL_VECTORS` and `DIRECT_ROWS`. Generated code doesn't compile if they differ.
@@ -106,16 +115,24 @@ struct Scores {
     word: &'static str,
     served: String,
     depth: String,
+    block: Block,
+}
+
+/// A register block.
+#[derive(Clone, Copy, Serialize)]
+struct Block {
+    rows: usize,
+    /// Those of each operand that `multiply` takes.
+    words: usize,
     multiply: &'static str,
-    /// The call that makes floats of the sums.
-    convert: &'static str,
+    /// Whether its sums are integers, of INT8 codes.
+    of_codes: bool,
 }
 
 #[derive(Serialize)]
 struct Packed {
-    rows: usize,
     vectors: usize,
-    multiply: &'static str,
+    mix: Block,
     scores: Vec<Scores>,
 }
 
@@ -142,18 +159,13 @@ impl Target {
         // The portable loops serve few machines, and tiles take their strides from registers anyway.
         let gains = self.features.is_some() && !self.in_tiles;
         let specialised = head_dims.iter().filter(|dim| gains && dim.is_multiple_of(self.lanes));
-        let scores = specialised.map(|&dim| self.scores_for(dim)).chain([self.scores()]).chain(self.byte_scores());
+        let scores = specialised.map(|&dim| self.scores_for(dim)).chain([self.scores()]).chain(self.code_scores());
         Family {
             isa: self.isa,
             vector_type: self.vector_type,
             target_feature: self.features.map(target_feature).unwrap_or_default(),
             lanes: self.lanes,
-            packed: Packed {
-                rows: self.accumulators() / PANEL_VECTORS,
-                vectors: PANEL_VECTORS,
-                multiply: self.multiply(),
-                scores: scores.collect(),
-            },
+            packed: Packed { vectors: PANEL_VECTORS, mix: self.block(), scores: scores.collect() },
             tiles: self.in_tiles.then(|| Tiles { steps: (0..4).map(TileStep::new).collect() }),
             direct: (!self.in_pairs).then(|| Direct {
                 types: ["f32", "f16", "bf16", "E4M3", "E5M2"],
@@ -168,8 +180,9 @@ impl Target {
         self.registers * 3 / 4
     }
 
-    fn multiply(&self) -> &'static str {
-        if self.in_pairs { "dot_pairs" } else { "mul_add" }
+    fn block(&self) -> Block {
+        let multiply = if self.in_pairs { "dot_pairs" } else { "mul_add" };
+        Block { rows: self.accumulators() / PANEL_VECTORS, words: 1, multiply, of_codes: false }
     }
 
     /// The loop for any head dim.
@@ -180,8 +193,7 @@ impl Target {
             word: if self.in_pairs { "Pair" } else { "Float" },
             served: "None".to_owned(),
             depth: "args.depth".to_owned(),
-            multiply: self.multiply(),
-            convert: "",
+            block: self.block(),
         }
     }
 
@@ -190,16 +202,20 @@ impl Target {
         Scores { name: format!("d{dim}"), served: format!("Some({dim})"), depth: words.to_string(), ..self.scores() }
     }
 
-    fn byte_scores(&self) -> Option<Scores> {
-        let (features, vnni) = self.features.zip(self.vnni)?;
-        Some(Scores {
-            name: "int8".to_owned(),
-            target_feature: target_feature(&format!("{features},{vnni}")),
-            word: "Bytes",
-            multiply: "dot_bytes",
-            convert: ".integers_to_floats()",
+    /// The loops for INT8 codes: as bytes, and as shorts for machines that can't multiply those.
+    fn code_scores(&self) -> impl Iterator<Item = Scores> {
+        let block = Block { multiply: "dot_bytes", of_codes: true, ..self.block() };
+        let bytes = self.bytes.map(|(features, word)| Scores {
+            name: "bytes".to_owned(),
+            target_feature: target_feature(features),
+            word,
+            block,
             ..self.scores()
-        })
+        });
+        // Twice the operands, and their sums, leave half of the registers.
+        let block = Block { rows: self.registers / 2 / PANEL_VECTORS, words: 2, multiply: "dot_crossed", ..block };
+        let shorts = Scores { name: "shorts".to_owned(), word: "Shorts", block, ..self.scores() };
+        bytes.into_iter().chain((!self.in_pairs).then_some(shorts))
     }
 
     fn direct_block(&self, rows: usize) -> DirectBlock {

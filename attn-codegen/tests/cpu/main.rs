@@ -35,11 +35,12 @@ fn stage(variant: &Variant) -> String {
 fn packed_loops() {
     insta::assert_snapshot!("avx2_packed_scores", function("avx2", "packed_scores_d64"));
     insta::assert_snapshot!("avx512bf16_packed_mix", function("avx512bf16", "packed_mix"));
+    insta::assert_snapshot!("amx_packed_scores", function("amx", "packed_scores_bytes"));
 }
 
 #[test]
 fn direct_loops() {
-    insta::assert_snapshot!("avx512_direct_scores", function("avx512", "direct_scores_any_2"));
+    insta::assert_snapshot!("avx512_direct_scores", function("avx512", "direct_scores_2"));
     insta::assert_snapshot!("avx2_direct_mix", function("avx2", "direct_mix_4"));
 }
 
@@ -49,10 +50,10 @@ fn only_the_named_head_dims_are_specialised() {
         let names = functions(dims, isa).into_iter().map(|function| function.0);
         names.filter_map(|name| name.strip_prefix("packed_scores_").map(str::to_owned)).collect::<Vec<_>>()
     };
-    assert_eq!(packed(&[], "avx2"), ["any"]);
-    assert_eq!(packed(&[72, 128], "avx2"), ["d72", "d128", "any"]);
-    assert_eq!(packed(&[72, 128], "avx512"), ["d128", "any"]);
-    assert_eq!(packed(&[72, 128], "portable"), ["any"]);
+    assert_eq!(packed(&[], "avx2"), ["any", "bytes", "shorts"]);
+    assert_eq!(packed(&[72, 128], "avx2"), ["d72", "d128", "any", "bytes", "shorts"]);
+    assert_eq!(packed(&[72, 128], "avx512"), ["d128", "any", "bytes", "shorts"]);
+    assert_eq!(packed(&[72, 128], "portable"), ["any", "shorts"]);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use super::kernel::Kernel;
 use super::loops::{BAND_ROWS, SCORE_STRIDE};
 use super::mass::Mass;
 use super::product::{Method, Mixer};
-use super::quant::Statistics;
+use super::quant::Store;
 use super::schedule::{self, Entry, MAX_SPREAD, Schedule, Spread, Task};
 use super::scorer::{Context, Scorer, Visit};
 use super::scratch::{Arena, slice_at};
@@ -36,26 +36,35 @@ pub unsafe fn run(kernel: &Kernel, job: &Job<'_>, team: Team) {
     unsafe {
         let (memory, entries, cells) =
             Shared::new(&mut Arena::at(call.workspace), kernel, problem, kernel.worker_bytes);
-        let context =
-            Context { kernel, job, visibility: Visibility::new(kernel.isa, job, kernel.rule.as_ref(), cells) };
+        let context = Context {
+            kernel,
+            job,
+            visibility: Visibility::new(kernel.isa, job, kernel.rule.as_ref(), cells),
+            store: memory.store,
+        };
         let schedule = Schedule::new(job, &kernel.limits, entries);
         let step = |tasks: usize, most_workers: usize, perform: &(dyn Fn(&mut Worker<'_>, usize) + Sync)| {
             let (workers, tasks) = (tasks.min(most_workers), Queue::new(tasks));
             let seats = Queue::new(workers);
             team.run(workers, &|| {
                 let Some(seat) = seats.take() else { return };
-let _entered = kernel.isa.enter();
+                let _entered = kernel.isa.enter();
                 let mut worker =
                     Worker::new(&mut Arena::at(memory.workers + seat * kernel.worker_bytes), kernel, problem);
                 std::iter::from_fn(|| tasks.take()).for_each(|task| perform(&mut worker, task));
             });
         };
 
-        let kv_heads = problem.shape.kv_heads;
-        if problem.key.quant.is_some() {
-            step(problem.shape.batch * kv_heads, schedule.workers, &|worker, index| {
-                let visit = Visit::new(&context, Block::whole(job, index / kv_heads, index % kv_heads));
-                worker.scorer.quantiser.iter_mut().for_each(|quantiser| quantiser.survey(&visit, memory.statistics));
+        if memory.store.is_some() {
+            let (kv_heads, heads) = (problem.shape.kv_heads, problem.shape.batch * problem.shape.kv_heads);
+            let visit = |head: usize| Visit::new(&context, Block::whole(job, head / kv_heads, head % kv_heads));
+            step(heads, schedule.workers, &|worker, head| {
+                worker.scorer.quantiser.iter_mut().for_each(|quantiser| quantiser.survey(&visit(head)));
+            });
+            let parts = schedule.workers;
+            step(heads * parts, schedule.workers, &|worker, task| {
+                let visit = visit(task / parts);
+                worker.scorer.encode_keys(&visit, schedule::share(&visit.cache.live, parts, task % parts));
             });
         }
         let finished = [const { AtomicUsize::new(0) }; MAX_SPREAD];
@@ -74,7 +83,7 @@ let _entered = kernel.isa.enter();
 struct Shared {
     workers: usize,
     spread_states: usize,
-    statistics: usize,
+    store: Option<Store>,
     mass: Option<Mass>,
 }
 
@@ -89,7 +98,7 @@ impl Shared {
         let shared = Self {
             workers: arena.reserve::<u8>(kernel.limits.workers * worker_bytes),
             spread_states: arena.reserve::<f32>(kernel.limits.spread_floats),
-            statistics: Statistics::reserve(arena, problem),
+            store: Store::new(arena, kernel, problem),
             mass: Mass::new(arena, problem),
         };
         (shared, Schedule::entries(arena, problem), kernel.needs.map(arena))
@@ -130,9 +139,7 @@ impl<'a> Worker<'a> {
         // SAFETY: the survey is over. A split's state is its task's until that is counted as finished, and then the last
         // finisher's. So are the block's outputs.
         unsafe {
-            let statistics =
-                job.problem.key.quant.map(|_| Statistics::of(memory.statistics, &job.problem.shape, &block));
-            let visit = Visit { statistics, ..Visit::new(context, block) };
+            let visit = Visit::new(context, block);
             let mut state = State::over(own, rows, channels);
             self.scorer.start(&visit);
             self.mixer.method = visit.methods()[1];
@@ -226,7 +233,8 @@ impl<'a> Worker<'a> {
                         probs[seen.keys.clone()].copy_from_slice(&scores[..keys.len()]);
                     }
                     let (maxima, sums) = (&mut state.maxima[rows.clone()], &mut state.sums[rows.clone()]);
-                    let rescale = softmax::weigh(kernel.isa, scores, keys.len(), maxima, sums, mixer.method.is_in_pairs());
+                    let rescale =
+                        softmax::weigh(kernel.isa, scores, keys.len(), maxima, sums, mixer.method.is_in_pairs());
                     dropout.iter().for_each(|dropout| dropout.apply(&rows, &keys, scores));
                     scorer
                         .quantiser

@@ -2,11 +2,15 @@
 
 use std::sync::LazyLock;
 
-/// An instruction set. Each has everything that the ones before it have.
+use super::loops::Word;
+
+/// An instruction set. Each has everything that the ones of its architecture before it have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Isa {
     /// Plain Rust, which the compiler vectorises for the target's baseline.
     Portable,
+    /// Arm's 64-bit NEON.
+    Neon,
     /// AVX2 with FMA and F16C.
     Avx2,
     /// AVX-512 F, BW, DQ and VL.
@@ -18,12 +22,11 @@ pub enum Isa {
 }
 
 impl Isa {
-    /// From the least to the most.
-    pub const ALL: [Self; 5] = [Self::Portable, Self::Avx2, Self::Avx512, Self::Avx512Bf16, Self::Amx];
-
-    /// Those that this machine has.
+    /// Those that this machine has, from the least to the most.
     pub fn present() -> impl Iterator<Item = Self> {
-        Self::ALL.into_iter().take_while(|isa| isa.has_own_features())
+        let x86 = [Self::Avx2, Self::Avx512, Self::Avx512Bf16, Self::Amx];
+        let neon = cfg!(all(target_arch = "aarch64", target_feature = "neon")).then_some(Self::Neon);
+        [Self::Portable].into_iter().chain(neon).chain(x86.into_iter().take_while(|isa| isa.has_own_features()))
     }
 
     /// The fastest that this machine has.
@@ -42,6 +45,7 @@ impl Isa {
     pub const fn name(self) -> &'static str {
         match self {
             Self::Portable => "portable",
+            Self::Neon => "neon",
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
             Self::Avx512Bf16 => "avx512bf16",
@@ -61,23 +65,17 @@ impl Isa {
         None::<()>
     }
 
-    /// The `f32`s in one of its vectors.
-    pub(super) const fn lanes(self) -> usize {
+    /// The best form of INT8 codes that this machine multiplies in this set's registers.
+    pub(super) fn codes(self) -> Word {
         match self {
-            Self::Portable => 4,
-            Self::Avx2 => 8,
-            Self::Avx512 | Self::Avx512Bf16 | Self::Amx => 16,
-        }
-    }
-
-    /// Whether this machine multiplies bytes in this set's registers.
-    pub(super) fn has_vnni(self) -> bool {
-        match self {
+            Self::Amx => Word::Bytes,
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon if std::arch::is_aarch64_feature_detected!("dotprod") => Word::Bytes,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => std::arch::is_x86_feature_detected!("avxvnni"),
+            Self::Avx2 if std::arch::is_x86_feature_detected!("avxvnni") => Word::BiasedBytes,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 | Self::Avx512Bf16 | Self::Amx => std::arch::is_x86_feature_detected!("avx512vnni"),
-            _ => false,
+            Self::Avx512 | Self::Avx512Bf16 if std::arch::is_x86_feature_detected!("avx512vnni") => Word::BiasedBytes,
+            _ => Word::Shorts,
         }
     }
 
@@ -85,7 +83,7 @@ impl Isa {
     fn has_own_features(self) -> bool {
         use std::arch::is_x86_feature_detected as has;
         match self {
-            Self::Portable => true,
+            Self::Portable | Self::Neon => false,
             Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
             Self::Avx512 => has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl"),
             Self::Avx512Bf16 => has!("avx512bf16"),
@@ -95,7 +93,7 @@ impl Isa {
 
     #[cfg(not(target_arch = "x86_64"))]
     fn has_own_features(self) -> bool {
-        self == Self::Portable
+        false
     }
 }
 
@@ -109,7 +107,7 @@ macro_rules! per_isa {
     ) => {
         $(#[$attribute])*
         $vis unsafe fn $name<$($type: $bound)?>(isa: $crate::cpu::Isa, $($arg: $of),*) $(-> $result)? {
-            use $crate::cpu::{Isa, simd};
+            use $crate::cpu::simd;
 
             #[inline(always)]
             #[allow(clippy::extra_unused_type_parameters, reason = "some bodies leave vectors to the compiler")]
@@ -133,12 +131,12 @@ macro_rules! per_isa {
             unsafe {
                 match isa {
                     #[cfg(target_arch = "x86_64")]
-                    Isa::Avx2 => avx2::<$($type)?>($($arg),*),
+                    $crate::cpu::Isa::Avx2 => avx2::<$($type)?>($($arg),*),
                     #[cfg(target_arch = "x86_64")]
-                    Isa::Avx512 | Isa::Avx512Bf16 | Isa::Amx => avx512::<$($type)?>($($arg),*),
-                    #[cfg(not(target_arch = "x86_64"))]
-                    Isa::Avx2 | Isa::Avx512 | Isa::Avx512Bf16 | Isa::Amx => unreachable!("only x86-64 has {isa:?}"),
-                    Isa::Portable => body::<simd::Portable, $($type)?>($($arg),*),
+                    isa if isa >= $crate::cpu::Isa::Avx512 => avx512::<$($type)?>($($arg),*),
+                    #[cfg(target_arch = "aarch64")]
+                    $crate::cpu::Isa::Neon => body::<simd::Neon, $($type)?>($($arg),*),
+                    _ => body::<simd::Portable, $($type)?>($($arg),*),
                 }
             }
         }

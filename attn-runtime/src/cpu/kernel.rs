@@ -41,7 +41,9 @@ impl Kernel {
         let registers = [&score, &derivative, &mask].into_iter().flatten().map(Modifier::registers).max().unwrap_or(0);
         let needs = rule.as_ref().map(|rule| rule.needs(shape)).unwrap_or_default();
         let needs = Needs { registers: needs.registers.max(registers), ..needs };
-        let limits = if key.backward { backward::limits(problem, threads) } else { Limits::new(problem, threads) };
+        let in_tiles = loops.packed[1].isa == Isa::Amx;
+        let limits =
+            if key.backward { backward::limits(problem, threads) } else { Limits::new(problem, threads, in_tiles) };
         let mut kernel = Self { isa, loops, score, derivative, mask, rule, needs, limits, worker_bytes: 0 };
         let workspace_bytes;
         [kernel.worker_bytes, workspace_bytes] =
@@ -49,17 +51,18 @@ impl Kernel {
 
         let (qk, is_interpreted) = (loops.packed[0], stage.is_none() && registers > 0);
         let mut words = key.words();
-        words.extend((qk.word == Word::Bytes && qk.isa != Isa::Amx).then(|| "vnni".to_owned()));
-        words.extend((qk.qk_dim.is_none() && qk.word != Word::Bytes && qk.isa != Isa::Amx).then(|| "anydim".to_owned()));
+        words.extend((qk.word == Word::BiasedBytes).then(|| "vnni".to_owned()));
+        words.extend((qk.qk_dim.is_none() && key.quant.is_none() && qk.isa != Isa::Amx).then(|| "anydim".to_owned()));
         words.extend(is_interpreted.then(|| "interpreted".to_owned()));
-        let reasons = [
-            (key.quant.is_some() && qk.word != Word::Bytes, "without VNNI, INT8 codes are multiplied as floats"),
-            (is_interpreted, "no spec has this variant, so its score and mask are interpreted"),
-        ];
         let (pass, rows) = if key.backward { ("bwd", backward::BLOCK_ROWS) } else { ("fwd", BAND_ROWS) };
         Selection {
-            name: format!("{pass}_cpu_{}_{}_{rows}x{TILE_KEYS}", qk.isa.max(loops.packed[1].isa).name(), words.join("_")),
-            fallback: reasons.into_iter().find(|(applies, _)| *applies).map(|(_, reason)| reason.to_owned()),
+            name: format!(
+                "{pass}_cpu_{}_{}_{rows}x{TILE_KEYS}",
+                qk.isa.max(loops.packed[1].isa).name(),
+                words.join("_")
+            ),
+            fallback: is_interpreted
+                .then(|| "no spec has this variant, so its score and mask are interpreted".to_owned()),
             workspace_bytes,
             kernels: Some(kernel),
         }

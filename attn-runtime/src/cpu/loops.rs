@@ -5,7 +5,7 @@
 use attn_spec::DType;
 
 use super::Isa;
-use super::simd::MAX_LANES;
+use super::simd::{MAX_LANES, Vector};
 
 /// The keys that are scored between two updates of the softmax.
 pub const TILE_KEYS: usize = 128;
@@ -39,8 +39,67 @@ pub enum Word {
     Float,
     /// Two `bf16`s.
     Pair,
-    /// Four `i8`s of a query, or four `u8`s of a key. Only the QK loop takes them, and it needs VNNI.
+    /// Four `i8`s. This and the next two are INT8 codes, which only the QK loop takes.
     Bytes,
+    /// Four `i8`s of a query, or four of a key with 128 added, as VNNI wants one side unsigned.
+    BiasedBytes,
+    /// Two `i16`s. Words come in twos, for [`Vector::dot_crossed`].
+    Shorts,
+}
+
+impl Word {
+    /// The words that hold so many channels.
+    pub(super) fn depth(self, channels: usize) -> usize {
+        match self {
+            Self::Float => channels,
+            Self::Pair => channels / 2,
+            Self::Bytes | Self::BiasedBytes => channels.div_ceil(4),
+            Self::Shorts => 2 * channels.div_ceil(4),
+        }
+    }
+}
+
+/// A query's part in a score of codes, which is `dot * the key's scale * scale + offset`.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct QueryScale {
+    /// The bits of an `i32` that undoes what this query adds to a sum beside the dot product.
+    pub(super) start: f32,
+    pub(super) scale: f32,
+    /// The product with the keys' mean.
+    pub(super) offset: f32,
+}
+
+/// What makes scores of the products of INT8 codes.
+///
+/// # Safety
+/// Each method needs `V`'s instruction set, and a row and a vector of keys that its loop may touch.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Codes {
+    pub(super) queries: *const QueryScale,
+    pub(super) key_scales: *const f32,
+    /// As a query's.
+    pub(super) key_starts: *const f32,
+}
+
+#[allow(clippy::missing_safety_doc, reason = "the methods share the conditions above")]
+impl Codes {
+    /// The `i32`s that sums start from.
+    #[inline(always)]
+    pub unsafe fn start<V: Vector>(self, row: usize, key: usize) -> V {
+        // SAFETY: the type's conditions.
+        unsafe { V::splat((*self.queries.add(row)).start).add_integers(V::load(self.key_starts.add(key))) }
+    }
+
+    /// The scaled dot products that these `i32`s stand for.
+    #[inline(always)]
+    pub unsafe fn decode<V: Vector>(self, sums: V, row: usize, key: usize) -> V {
+        // SAFETY: the type's conditions.
+        unsafe {
+            let (query, dots) = (&*self.queries.add(row), sums.integers_to_floats());
+            dots.mul(V::load(self.key_scales.add(key))).mul_add(V::splat(query.scale), V::splat(query.offset))
+        }
+    }
 }
 
 /// `scores = scale * queries * keys^T`.
@@ -61,6 +120,8 @@ pub struct Scores {
     pub key_count: usize,
     /// The factor on each dot product.
     pub scale: f32,
+    /// What loops over codes take instead.
+    pub codes: Codes,
     /// Rows that are [`SCORE_STRIDE`] apart.
     pub scores: *mut f32,
 }

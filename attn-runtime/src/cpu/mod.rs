@@ -159,7 +159,7 @@ impl Backend for Cpu {
             Implementation::Tuned if self.isa == Isa::Portable => {
                 fail!(
                     Unsupported,
-                    "implementation `tuned` needs a CPU with AVX2; use `auto`, `portable` or `reference`"
+                    "implementation `tuned` needs a CPU with AVX2 or NEON; use `auto`, `portable` or `reference`"
                 )
             }
             _ => self.isa,

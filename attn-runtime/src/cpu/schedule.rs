@@ -19,8 +19,12 @@ const BLOCK_ROWS: [usize; 4] = [16 * BAND_ROWS, 8 * BAND_ROWS, 4 * BAND_ROWS, LO
 const LOWEST: usize = 2 * BAND_ROWS;
 /// The highest blocks are for head dims that sum to this at most, so that their rows stay in a 512 KB cache.
 const NARROW_DIMS: usize = 128;
+/// The same where the products are in AMX's tiles, whose cores have 2 MB.
+const NARROW_DIMS_IN_TILES: usize = 512;
 /// With this many tasks a thread, waiting for the last costs less than smaller blocks would.
 const TASKS_PER_THREAD: usize = 6;
+/// The same for tiles, beside whose products the copies of K and V weigh more.
+const TASKS_PER_THREAD_IN_TILES: usize = 3;
 /// Keys are split until there are this many tasks. It ignores the thread count, so that results do too.
 const SPLIT_TASKS: usize = 64;
 /// The most blocks whose splits are tasks, and the most of the lowest blocks' states that those tasks leave.
@@ -32,23 +36,24 @@ const MIN_SPLIT_KEYS_PER_ROW: usize = 4;
 const WORK_PER_THREAD: f64 = (1 << 18) as f64;
 
 /// What a plan reserves memory for.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Limits {
     /// Whole bands.
     pub block_rows: usize,
     pub workers: usize,
+    pub tasks_per_thread: usize,
     /// The states of splits that are tasks.
     pub spread_floats: usize,
 }
 
 impl Limits {
-    pub fn new(problem: &Problem, threads: usize) -> Self {
+    pub fn new(problem: &Problem, threads: usize, in_tiles: bool) -> Self {
         let shape = &problem.shape;
         let rows = shape.group().saturating_mul(if shape.top_k.is_some() { 1 } else { shape.q_len }).max(1);
         let keys = shape.top_k.map_or(shape.kv_len, |top_k| top_k * problem.index_block);
-        // Codes take less of the cache than floats, and more work to make.
-        let is_narrow =
-            shape.qk_dim + shape.v_dim <= if problem.key.quant.is_some() { 2 * NARROW_DIMS } else { NARROW_DIMS };
+        // Codes take less of the cache than floats.
+        let dims = shape.v_dim + if problem.key.quant.is_some() { shape.qk_dim / 2 } else { shape.qk_dim };
+        let is_narrow = dims <= if in_tiles { NARROW_DIMS_IN_TILES } else { NARROW_DIMS };
         let workers = workers(problem, threads, all_rows(shape) as f64 * keys.max(TILE_KEYS) as f64);
         let fewest_rows = if shape.is_ragged() { shape.group() } else { rows };
         let splits = if workers > 1 { most_splits(problem, fewest_rows, keys) } else { 1 };
@@ -56,6 +61,7 @@ impl Limits {
         Self {
             block_rows: BLOCK_ROWS[usize::from(!is_narrow)].min(rows.min(BLOCK_ROWS[0]).next_multiple_of(BAND_ROWS)),
             workers,
+            tasks_per_thread: if in_tiles { TASKS_PER_THREAD_IN_TILES } else { TASKS_PER_THREAD },
             spread_floats: states * State::floats(rows.min(LOWEST), shape.v_dim),
         }
     }
@@ -166,7 +172,7 @@ impl<'a> Schedule<'a> {
         let workers = workers(problem, limits.workers, total);
         let keeps_all_busy = |&rows: &usize| {
             let tasks = entries.iter().map(|entry| kv_heads * entry.blocks(rows) * entry.splits);
-            workers == 1 || tasks.sum::<usize>() >= TASKS_PER_THREAD * workers
+            workers == 1 || tasks.sum::<usize>() >= limits.tasks_per_thread * workers
         };
         let heights = BLOCK_ROWS.map(|rows| rows.min(limits.block_rows));
         let most_rows = heights.into_iter().find(keeps_all_busy).unwrap_or(LOWEST.min(limits.block_rows));
@@ -188,18 +194,22 @@ impl<'a> Schedule<'a> {
         Self { job, entries, most_rows, tasks, workers: workers.min(tasks) }
     }
 
-    /// Within a KV head, later queries come first: under a causal mask they take longest.
+    /// Later queries come first: under a causal mask they take longest. KV heads go one after another, so that their keys
+    /// stay in the caches, or a few at a time if one has too few blocks to end evenly.
     pub fn task(&self, index: usize) -> Task {
         let entry = &self.entries[self.entries.partition_point(|entry| entry.first_task <= index) - 1];
         let each = if entry.spread.is_some() { entry.splits } else { 1 };
         let (number, split) = ((index - entry.first_task) / each, (index - entry.first_task) % each);
         let (blocks, height) = (entry.blocks(self.most_rows), entry.height(self.most_rows));
-        let (place, per_set) = (blocks - 1 - number % blocks, blocks / entry.sets);
+        let together = (self.workers * TASKS_PER_THREAD).div_ceil(blocks * each);
+        let (first_head, within) = (number / (together * blocks) * together, number % (together * blocks));
+        let heads = together.min(self.job.problem.shape.kv_heads - first_head);
+        let (place, per_set) = (blocks - 1 - within / heads, blocks / entry.sets);
         let (set, first) = (place / per_set * entry.sharers, place % per_set * height);
         let block = Block {
             rows: set + first..set + entry.sharers.min(first + height),
             listed: self.job.problem.key.storage.sparse.then_some(entry.keys),
-            ..Block::whole(self.job, entry.batch, number / blocks)
+            ..Block::whole(self.job, entry.batch, first_head + within % heads)
         };
         let spread = entry.spread.map(|[first_block, first_state]| {
             let floats = State::floats(height, self.job.problem.shape.v_dim);

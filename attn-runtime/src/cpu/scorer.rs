@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use arrayvec::ArrayVec;
 
-use super::block::Block;
+use super::block::{Block, cut};
 use super::cache::Cache;
 use super::job::Job;
 use super::kernel::Kernel;
 use super::loops::{SCORE_STRIDE, TILE_KEYS};
 use super::modify::Modifier;
 use super::product::{Dots, Method};
-use super::quant::{Quantiser, Statistics};
+use super::quant::{Encoded, Quantiser, Store};
 use super::rows::Rows;
 use super::scratch::{Arena, Evaluation};
 use super::visibility::{Span, Visibility};
@@ -23,6 +23,8 @@ pub struct Context<'a> {
     pub kernel: &'a Kernel,
     pub job: &'a Job<'a>,
     pub visibility: Visibility<'a>,
+    /// In an 8-bit call.
+    pub store: Option<Store>,
 }
 
 /// A block, and where its keys are.
@@ -31,13 +33,14 @@ pub struct Visit<'a> {
     pub block: Block,
     pub cache: Cache<'a>,
     /// In an 8-bit call.
-    pub statistics: Option<Statistics<'a>>,
+    pub encoded: Option<Encoded>,
 }
 
 impl<'a> Visit<'a> {
     pub fn new(context: &'a Context<'a>, block: Block) -> Self {
         let cache = Cache::new(context.job, block.batch, &block.sequence, block.kv_head);
-        Self { context, block, cache, statistics: None }
+        let encoded = context.store.map(|store| store.of(&context.job.problem.shape, &block));
+        Self { context, block, cache, encoded }
     }
 
     /// For the products over `qk_dim`, and for those over `v_dim`.
@@ -114,6 +117,15 @@ impl<'a> Scorer<'a> {
         visit.context.visibility.of_block(block, &mut self.evaluation)
     }
 
+    /// In an 8-bit call, encodes the live keys among these whole tiles, which must be no other thread's. It needs no start.
+    pub unsafe fn encode_keys(&mut self, visit: &Visit<'_>, keys: Range<usize>) {
+        let (Some(quantiser), live) = (&mut self.quantiser, &visit.cache.live) else { return };
+        for keys in cut(keys.start.max(live.start)..keys.end.min(live.end), TILE_KEYS) {
+            // SAFETY: this function's own conditions, and the type's.
+            unsafe { quantiser.encode_keys(visit, &keys, &mut self.dots) };
+        }
+    }
+
     /// Loads the block's queries.
     pub unsafe fn start(&mut self, visit: &Visit<'_>) {
         let (job, block) = (visit.context.job, &visit.block);
@@ -143,16 +155,12 @@ impl<'a> Scorer<'a> {
             let seen = visibility.narrow(block, &left.part(start..left.keys.start), &mut self.evaluation);
             tile.span = seen.unwrap_or(tile.span);
         }
-        // SAFETY: the type's conditions, and the cache gives only rows of live keys.
-        unsafe {
-            if let Some(quantiser) = &mut self.quantiser {
-                quantiser.encode_keys(visit, &tile.span.keys, &mut self.dots.source[0]);
-            } else {
-                for (part, rows) in visit.cache.key_parts().into_iter().zip(&mut self.dots.source) {
-                    tile.locate(&visit.cache, part, rows);
-                }
+        if self.quantiser.is_none() {
+            for (part, rows) in visit.cache.key_parts().into_iter().zip(&mut self.dots.source) {
+                tile.locate(&visit.cache, part, rows);
             }
-            self.dots.load_keys();
+            // SAFETY: the type's conditions, and the cache gives only rows of live keys.
+            unsafe { self.dots.load_keys() };
         }
         Some(tile)
     }
@@ -171,11 +179,12 @@ impl<'a> Scorer<'a> {
         let (rows, scale) = (band.rows.start - first..band.rows.end - first, visit.context.job.problem.scale);
         // SAFETY: the type's conditions, and spans start at whole steps.
         unsafe {
-            let Some(quantiser) = &self.quantiser else {
-                return self.dots.scores(&rows, &keys, scale * visit.cache.scales[0], scores);
-            };
-            self.dots.scores(&rows, &keys, 1.0, scores);
-            quantiser.decode(&rows, &seen.keys, scores);
+            match &self.quantiser {
+                Some(quantiser) => {
+                    self.dots.scores_of_codes(&rows, &keys, quantiser.codes(visit, &rows, &seen.keys), scores)
+                }
+                None => self.dots.scores(&rows, &keys, scale * visit.cache.scales[0], scores),
+            }
         }
     }
 

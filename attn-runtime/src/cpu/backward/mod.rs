@@ -27,7 +27,7 @@ pub const BLOCK_ROWS: usize = TILE_KEYS / BAND_ROWS * BAND_ROWS;
 
 pub fn limits(problem: &Problem, threads: usize) -> Limits {
     let scores = all_rows(&problem.shape) as f64 * problem.shape.kv_len as f64;
-    Limits { block_rows: BLOCK_ROWS, workers: schedule::workers(problem, threads, scores), spread_floats: 0 }
+    Limits { block_rows: BLOCK_ROWS, workers: schedule::workers(problem, threads, scores), ..Limits::default() }
 }
 
 /// Of one worker's buffers, and of the whole workspace.
@@ -69,14 +69,18 @@ pub unsafe fn run(kernel: &Kernel, job: &Job<'_>, gradients: &GradientCall, team
     unsafe {
         let Shared { workers, sums, turns, cells } =
             Shared::new(&mut Arena::at(call.workspace), kernel, problem, kernel.worker_bytes);
-        let context =
-            Context { kernel, job, visibility: Visibility::new(kernel.isa, job, kernel.rule.as_ref(), cells) };
+        let context = Context {
+            kernel,
+            job,
+            visibility: Visibility::new(kernel.isa, job, kernel.rule.as_ref(), cells),
+            store: None,
+        };
         let threads = turns.reset(job).min(if keys_share { 1 } else { kernel.limits.workers });
         let (chains, seats) = (turns.chains(), Queue::new(threads));
         let unclaimed = Queue::new(if chains_share { 0 } else { chains });
         team.run(threads, &|| {
             let Some(seat) = seats.take() else { return };
-let _entered = kernel.isa.enter();
+            let _entered = kernel.isa.enter();
             let mut worker = Worker::new(&mut Arena::at(workers + seat * kernel.worker_bytes), kernel, problem);
             // A thread has chains of its own while there are any, so that it seldom waits, and then helps with all.
             let first = if chains_share { 0 } else { seat * chains / threads };

@@ -8,7 +8,9 @@ use attn_spec::DType;
 use super::pairs;
 use super::{Method, pack};
 use crate::cpu::Isa;
-use crate::cpu::loops::{BAND_ROWS, DIRECT_ROWS, SCORE_STRIDE, Scores, TILE_KEYS, Word, panel_depth, row_stride};
+use crate::cpu::loops::{
+    BAND_ROWS, Codes, DIRECT_ROWS, SCORE_STRIDE, Scores, TILE_KEYS, Word, panel_depth, row_stride,
+};
 use crate::cpu::rows::{self, Rows};
 use crate::cpu::scratch::Arena;
 
@@ -42,9 +44,7 @@ impl<'a> Dots<'a> {
         self.method = method;
         self.depth = match method {
             Method::Direct(loops) => self.dim.next_multiple_of(loops.lanes),
-            Method::Packed(loops) if loops.word == Word::Bytes => self.dim.div_ceil(4),
-            Method::Packed(loops) if loops.word == Word::Pair => self.dim / 2,
-            Method::Packed(_) => self.dim,
+            Method::Packed(loops) => loops.word.depth(self.dim),
         };
         let stride = row_stride(self.depth);
         self.queries[rows * stride..rows.next_multiple_of(method.band_rows()) * stride].fill(0.0);
@@ -126,16 +126,9 @@ impl<'a> Dots<'a> {
     /// `rows` must be one of the block's bands, and `keys` start at a multiple of
     /// [`KEY_STEP`](crate::cpu::loops::KEY_STEP). `scores` must hold a whole band's.
     pub unsafe fn scores(&self, rows: &Range<usize>, keys: &Range<usize>, scale: f32, scores: &mut [f32]) {
-        let query_stride = row_stride(self.depth);
-        let args = |before: usize, depth: usize, from: *const (), scores: &mut [f32]| Scores {
-            queries: self.queries[rows.start * query_stride + before..].as_ptr(),
-            query_stride,
-            rows: rows.len(),
-            depth,
-            keys: from,
-            key_count: keys.len(),
-            scale,
-            scores: scores.as_mut_ptr(),
+        let args = |before: usize, depth: usize, from: *const (), scores: &mut [f32]| {
+            let args = self.args(rows, keys, from, scores);
+            Scores { queries: args.queries.wrapping_add(before), depth, scale, ..args }
         };
         // SAFETY: this function's own conditions, and the tile is loaded in the loop's form.
         unsafe {
@@ -155,6 +148,42 @@ impl<'a> Dots<'a> {
                     rows::add(loops.isa, scores, &more[..keys.len()]);
                 }
             }
+        }
+    }
+
+    /// The panels that were last loaded.
+    pub fn panels(&self) -> &[f32] {
+        &self.keys[..TILE_KEYS * panel_depth(self.depth)]
+    }
+
+    /// As [`scores`](Self::scores), for codes whose `panels` were loaded earlier.
+    ///
+    /// # Safety
+    /// As there, and the panels and `codes` must start at these rows and keys.
+    pub unsafe fn scores_of_codes(
+        &self,
+        rows: &Range<usize>,
+        keys: &Range<usize>,
+        (panels, codes): (*const f32, Codes),
+        scores: &mut [f32],
+    ) {
+        let Method::Packed(loops) = self.method else { unreachable!("codes are always packed") };
+        // SAFETY: this function's own conditions.
+        unsafe { (loops.scores)(&Scores { codes, ..self.args(rows, keys, panels.cast(), scores) }) };
+    }
+
+    fn args(&self, rows: &Range<usize>, keys: &Range<usize>, from: *const (), scores: &mut [f32]) -> Scores {
+        let query_stride = row_stride(self.depth);
+        Scores {
+            queries: self.queries[rows.start * query_stride..].as_ptr(),
+            query_stride,
+            rows: rows.len(),
+            depth: self.depth,
+            keys: from,
+            key_count: keys.len(),
+            scale: 1.0,
+            codes: Codes::default(),
+            scores: scores.as_mut_ptr(),
         }
     }
 }

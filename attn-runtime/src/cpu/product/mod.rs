@@ -59,10 +59,7 @@ impl Chosen {
         let is_bf16 = shape.dtype == DType::Bf16;
         let words = match key.quant {
             // An E4M3 is a `bf16`, and so is a `bf16` that has been rounded to f16.
-            Some(quant) => [
-                if isa.has_vnni() { Word::Bytes } else { Word::Float },
-                pairs_if(is_bf16 || quant.pv_dtype == DType::E4M3),
-            ],
+            Some(quant) => [isa.codes(), pairs_if(is_bf16 || quant.pv_dtype == DType::E4M3)],
             None => {
                 let depths = [shape.qk_dim, if key.backward { shape.v_dim } else { head }];
                 [pairs_if(is_bf16 && depths.iter().all(|depth| depth.is_multiple_of(2))); 2]

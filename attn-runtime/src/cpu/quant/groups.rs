@@ -7,30 +7,30 @@ use attn_spec::QkQuant;
 /// The most groups in a span.
 pub const MOST_GROUPS: usize = 4;
 
-/// Rows are cut into spans from their sequence's start, and a span's rows are dealt to its groups in short runs.
+/// Rows are cut into spans from their sequence's start, and a span's rows are dealt to its groups in twos.
 #[derive(Clone, Copy, Debug)]
 pub struct Groups {
     pub span: usize,
+    /// A power of two.
     count: usize,
-    run: usize,
 }
 
 impl Groups {
     pub fn of_queries(granularity: QkQuant) -> Self {
         match granularity {
-            QkQuant::PerBlock => Self { span: 64, count: 1, run: 1 },
-            QkQuant::PerWarp => Self { span: 16, count: 1, run: 1 },
-            _ => Self { span: 1, count: 1, run: 1 },
+            QkQuant::PerBlock => Self { span: 64, count: 1 },
+            QkQuant::PerWarp => Self { span: 16, count: 1 },
+            _ => Self { span: 1, count: 1 },
         }
     }
 
     pub fn of_keys(granularity: QkQuant) -> Self {
-        Self { span: 128, count: if granularity == QkQuant::PerThread { 4 } else { 1 }, run: 2 }
+        Self { span: 128, count: if granularity == QkQuant::PerThread { 4 } else { 1 } }
     }
 
     /// Which of its span's groups a row is in.
     pub fn group(self, row: usize) -> usize {
-        row / self.run % self.count
+        (row / 2) & (self.count - 1)
     }
 
     /// The part of `rows` that is in the span of `row`.

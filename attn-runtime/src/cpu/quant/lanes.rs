@@ -8,17 +8,6 @@ use crate::cpu::rows::Rows;
 /// Adding it to a small float leaves the nearest integer in the low bits.
 const ROUNDER: f32 = (3 << 22) as f32;
 
-/// A query's part in a score, which is `(dot + correction) * scale * the key's scale + offset`.
-#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub struct QueryScale {
-    /// Undoes what is added to the keys' codes to make them unsigned.
-    pub correction: f32,
-    pub scale: f32,
-    /// The product with the keys' mean.
-    pub offset: f32,
-}
-
 per_isa! {
     /// Adds `share` of each finite element to `mean`, and raises `largest` to its magnitude.
     ///
@@ -70,45 +59,34 @@ per_isa! {
 }
 
 per_isa! {
-    /// Writes the codes of a row's multiples of `scale`: as floats, or as bytes with `bias` added. Returns their sum.
+    /// Writes the codes of a row's multiples of `scale`, whose channels come in fours. Returns the bits of what its
+    /// sums [start](crate::cpu::loops::Codes::start) from.
     ///
     /// # Safety
     /// Only the instruction set.
-    pub unsafe fn encode<V>(row: &[f32], scale: f32, word: Word, bias: f32, to: &mut [f32]) -> f32 {
-        assert!(row.len() <= to.len() * if word == Word::Bytes { 4 } else { 1 });
-        // SAFETY: `to` has room for a code for each element.
-        unsafe {
-            let (factor, rounder, mut sum) = (V::splat(scale.recip()), V::splat(ROUNDER + bias), V::splat(0.0));
-            for (vector, values) in row.chunks_exact(V::LANES).enumerate() {
-                let rounded = V::load(values.as_ptr()).mul(factor).add(rounder);
-                if word == Word::Bytes {
-                    rounded.store_low_bytes(to.as_mut_ptr().cast::<u8>().add(vector * V::LANES));
-                } else {
-                    rounded.sub(rounder).store(to.as_mut_ptr().add(vector * V::LANES));
-                }
-                sum = sum.add(rounded.sub(rounder));
+    pub unsafe fn encode<V>(row: &[f32], scale: f32, word: Word, is_key: bool, to: &mut [f32]) -> f32 {
+        const BIAS: i32 = 128;
+        let (factor, mut excess) = (scale.recip(), 0i32);
+        let code = |value: f32| (value * factor + ROUNDER).to_bits() as i8;
+        if word == Word::Shorts {
+            let to = &mut bytemuck::cast_slice_mut::<f32, i16>(to)[..row.len()];
+            for (to, &value) in to.iter_mut().zip(row) {
+                *to = code(value).into();
             }
-            sum.sum()
-        }
-    }
-}
-
-per_isa! {
-    /// Turns a band's products of codes into scaled dot products. `keys` has a scale for each, in whole steps.
-    ///
-    /// # Safety
-    /// Only the instruction set.
-    pub unsafe fn decode<V>(queries: &[QueryScale], keys: &[f32], scores: &mut [f32]) {
-        // SAFETY: each pointer is to a whole vector.
-        unsafe {
-            for (query, row) in queries.iter().zip(scores.chunks_mut(SCORE_STRIDE)) {
-                let (correction, scale, offset) = (V::splat(query.correction), V::splat(query.scale), V::splat(query.offset));
-                for (dots, keys) in row.chunks_exact_mut(V::LANES).zip(keys.chunks_exact(V::LANES)) {
-                    let scales = V::load(keys.as_ptr()).mul(scale);
-                    V::load(dots.as_ptr()).add(correction).mul_add(scales, offset).store(dots.as_mut_ptr());
-                }
+            for four in to.as_chunks::<4>().0 {
+                excess += i32::from(four[0] * four[2]) + i32::from(four[1] * four[3]);
+            }
+        } else {
+            let to = &mut bytemuck::cast_slice_mut::<f32, i8>(to)[..row.len()];
+            let bias = if word == Word::BiasedBytes && is_key { BIAS as i8 } else { 0 };
+            for (to, &value) in to.iter_mut().zip(row) {
+                *to = code(value).wrapping_add(bias);
+            }
+            for &code in if word == Word::BiasedBytes && !is_key { &*to } else { &[] } {
+                excess += BIAS * i32::from(code);
             }
         }
+        f32::from_bits((-excess).cast_unsigned())
     }
 }
 

@@ -114,8 +114,8 @@ pub unsafe fn dot_pairs<const SUMS: u8, const LEFT: u8, const RIGHT: u8>() {
     asm!("tdpbf16ps tmm{}, tmm{}, tmm{}", const SUMS, const LEFT, const RIGHT, options(nostack, nomem, preserves_flags));
 }
 
-/// Adds the product of a tile of `i8`s and one of `u8`s to one of `i32`s.
+/// Adds the product of two tiles of `i8`s to one of `i32`s.
 #[inline(always)]
 pub unsafe fn dot_bytes<const SUMS: u8, const LEFT: u8, const RIGHT: u8>() {
-    asm!("tdpbsud tmm{}, tmm{}, tmm{}", const SUMS, const LEFT, const RIGHT, options(nostack, nomem, preserves_flags));
+    asm!("tdpbssd tmm{}, tmm{}, tmm{}", const SUMS, const LEFT, const RIGHT, options(nostack, nomem, preserves_flags));
 }

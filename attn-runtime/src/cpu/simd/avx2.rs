@@ -20,15 +20,6 @@ impl Avx2 {
         Self(_mm256_castsi256_ps(_mm256_dpbusd_avx_epi32(_mm256_castps_si256(term.0), unsigned, signed)))
     }
 
-    /// The values of lanes that hold `i32`s.
-    ///
-    /// # Safety
-    /// It needs AVX2.
-    #[inline(always)]
-    pub unsafe fn integers_to_floats(self) -> Self {
-        Self(_mm256_cvtepi32_ps(_mm256_castps_si256(self.0)))
-    }
-
     #[inline(always)]
     unsafe fn halves(self) -> (__m128, __m128) {
         (_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0))
@@ -85,13 +76,6 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn store_low_bytes(self, to: *mut u8) {
-        let bytes = _mm256_shuffle_epi8(_mm256_castps_si256(self.0), _mm256_set1_epi32(0x0c08_0400));
-        let (low, high) = Self(_mm256_castsi256_ps(bytes)).halves();
-        to.cast::<i64>().write_unaligned(_mm_cvtsi128_si64(_mm_castps_si128(_mm_unpacklo_ps(low, high))));
-    }
-
-    #[inline(always)]
     unsafe fn add(self, other: Self) -> Self {
         Self(_mm256_add_ps(self.0, other.0))
     }
@@ -129,6 +113,26 @@ impl Vector for Avx2 {
     #[inline(always)]
     unsafe fn exponent_only(self) -> Self {
         Self(_mm256_and_ps(self.0, _mm256_set1_ps(f32::INFINITY)))
+    }
+
+    #[inline(always)]
+    unsafe fn add_integers(self, other: Self) -> Self {
+        Self(_mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(self.0), _mm256_castps_si256(other.0))))
+    }
+
+    #[inline(always)]
+    unsafe fn add_shorts(self, other: Self) -> Self {
+        Self(_mm256_castsi256_ps(_mm256_add_epi16(_mm256_castps_si256(self.0), _mm256_castps_si256(other.0))))
+    }
+
+    #[inline(always)]
+    unsafe fn mul_shorts(self, other: Self) -> Self {
+        Self(_mm256_castsi256_ps(_mm256_madd_epi16(_mm256_castps_si256(self.0), _mm256_castps_si256(other.0))))
+    }
+
+    #[inline(always)]
+    unsafe fn integers_to_floats(self) -> Self {
+        Self(_mm256_cvtepi32_ps(_mm256_castps_si256(self.0)))
     }
 
     #[inline(always)]

@@ -31,15 +31,6 @@ impl Avx512 {
         Self(_mm512_castsi512_ps(_mm512_dpbusd_epi32(_mm512_castps_si512(term.0), unsigned, signed)))
     }
 
-    /// The values of lanes that hold `i32`s.
-    ///
-    /// # Safety
-    /// It needs AVX-512 F.
-    #[inline(always)]
-    pub unsafe fn integers_to_floats(self) -> Self {
-        Self(_mm512_cvtepi32_ps(_mm512_castps_si512(self.0)))
-    }
-
     /// The lanes of `self` and then those of `next`, rounded to `bf16`, two to a lane.
     ///
     /// # Safety
@@ -110,11 +101,6 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn store_low_bytes(self, to: *mut u8) {
-        to.cast::<__m128i>().write_unaligned(_mm512_cvtepi32_epi8(_mm512_castps_si512(self.0)));
-    }
-
-    #[inline(always)]
     unsafe fn add(self, other: Self) -> Self {
         Self(_mm512_add_ps(self.0, other.0))
     }
@@ -166,6 +152,26 @@ impl Vector for Avx512 {
         // Masked lanes aren't computed, so none takes the slow way to a subnormal result.
         let counts = _mm512_cmp_ps_mask::<_CMP_NLT_UQ>(self.0, _mm512_set1_ps(-100.0));
         Some(Self(_mm512_maskz_scalef_ps(counts, power.0, self.0)))
+    }
+
+    #[inline(always)]
+    unsafe fn add_integers(self, other: Self) -> Self {
+        Self(_mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(self.0), _mm512_castps_si512(other.0))))
+    }
+
+    #[inline(always)]
+    unsafe fn add_shorts(self, other: Self) -> Self {
+        Self(_mm512_castsi512_ps(_mm512_add_epi16(_mm512_castps_si512(self.0), _mm512_castps_si512(other.0))))
+    }
+
+    #[inline(always)]
+    unsafe fn mul_shorts(self, other: Self) -> Self {
+        Self(_mm512_castsi512_ps(_mm512_madd_epi16(_mm512_castps_si512(self.0), _mm512_castps_si512(other.0))))
+    }
+
+    #[inline(always)]
+    unsafe fn integers_to_floats(self) -> Self {
+        Self(_mm512_cvtepi32_ps(_mm512_castps_si512(self.0)))
     }
 
     #[inline(always)]

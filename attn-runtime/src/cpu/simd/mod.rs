@@ -11,8 +11,12 @@ pub mod amx;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
@@ -41,8 +45,6 @@ pub trait Vector: Copy {
     unsafe fn load<T: Element>(from: *const T) -> Self;
     /// Writes every lane.
     unsafe fn store(self, to: *mut f32);
-    /// Writes the lowest byte of each lane.
-    unsafe fn store_low_bytes(self, to: *mut u8);
     /// `self + other`.
     unsafe fn add(self, other: Self) -> Self;
     /// `self - other`.
@@ -59,6 +61,14 @@ pub trait Vector: Copy {
     unsafe fn shift_to_exponent(self) -> Self;
     /// `self` without its sign and its fraction.
     unsafe fn exponent_only(self) -> Self;
+    /// The wrapping sum, where each lane holds an `i32`.
+    unsafe fn add_integers(self, other: Self) -> Self;
+    /// The wrapping sums, where each lane holds two `i16`s.
+    unsafe fn add_shorts(self, other: Self) -> Self;
+    /// Both products of each lane's two `i16`s, summed in an `i32`.
+    unsafe fn mul_shorts(self, other: Self) -> Self;
+    /// The values of lanes that hold `i32`s.
+    unsafe fn integers_to_floats(self) -> Self;
     /// The largest lane. None may be NaN.
     unsafe fn largest(self) -> f32;
     /// The sum of the lanes.
@@ -79,6 +89,13 @@ pub trait Vector: Copy {
     unsafe fn prefetch<T>(_address: *const T) {
         #[cfg(target_arch = "x86_64")]
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+
+    /// Winograd's inner product, on `i16`s: one multiplication adds `a·b + c·d` to the `i32`s of `term`, and with them
+    /// `a·c + b·d`, which the caller knows beforehand. Some cores add three times as fast as they multiply.
+    #[inline(always)]
+    unsafe fn dot_crossed(a: Self, b: Self, c: Self, d: Self, term: Self) -> Self {
+        a.add_shorts(d).mul_shorts(c.add_shorts(b)).add_integers(term)
     }
 
     /// The magnitude, or NaN.

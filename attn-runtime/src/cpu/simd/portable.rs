@@ -22,11 +22,16 @@ const fn fp8_values(dtype: DType) -> [f32; 256] {
     values
 }
 
-/// Four lanes in plain Rust, which the compiler maps to the target's baseline: SSE2, NEON or scalars.
+/// Four lanes in plain Rust, which the compiler maps to the target's baseline: SSE2, say, or scalars.
 #[derive(Clone, Copy, Debug)]
 pub struct Portable([f32; 4]);
 
 impl Portable {
+    #[inline(always)]
+    fn shorts(self) -> [i16; 8] {
+        bytemuck::cast(self.0)
+    }
+
     #[inline(always)]
     fn zip(self, other: Self, op: impl Fn(f32, f32) -> f32) -> Self {
         let (Self(a), Self(b)) = (self, other);
@@ -56,11 +61,6 @@ impl Vector for Portable {
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
         to.cast::<[f32; 4]>().write_unaligned(self.0);
-    }
-
-    #[inline(always)]
-    unsafe fn store_low_bytes(self, to: *mut u8) {
-        to.cast::<[u8; 4]>().write_unaligned(self.0.map(|lane| lane.to_bits() as u8));
     }
 
     #[inline(always)]
@@ -106,6 +106,29 @@ impl Vector for Portable {
     #[inline(always)]
     unsafe fn exponent_only(self) -> Self {
         self.zip(self, |a, _| f32::from_bits(a.to_bits() & f32::INFINITY.to_bits()))
+    }
+
+    #[inline(always)]
+    unsafe fn add_integers(self, other: Self) -> Self {
+        self.zip(other, |a, b| f32::from_bits(a.to_bits().wrapping_add(b.to_bits())))
+    }
+
+    #[inline(always)]
+    unsafe fn add_shorts(self, other: Self) -> Self {
+        let (a, b) = (self.shorts(), other.shorts());
+        Self(bytemuck::cast::<[i16; 8], _>(from_fn(|at| a[at].wrapping_add(b[at]))))
+    }
+
+    #[inline(always)]
+    unsafe fn mul_shorts(self, other: Self) -> Self {
+        let (a, b) = (self.shorts(), other.shorts());
+        let product = |at: usize| i32::from(a[at]).wrapping_mul(b[at].into());
+        Self(from_fn(|lane| f32::from_bits(product(2 * lane).wrapping_add(product(2 * lane + 1)).cast_unsigned())))
+    }
+
+    #[inline(always)]
+    unsafe fn integers_to_floats(self) -> Self {
+        self.zip(self, |a, _| a.to_bits().cast_signed() as f32)
     }
 
     #[inline(always)]
