@@ -43,7 +43,7 @@ def int8() -> Figures:
 def caches() -> Figures:
     """Decoding two sequences of 8192 keys, with 32 heads on 8, from pages in a random order."""
     q, (k, v) = noise(2, 32, 1, 128), noise(2, 2, 8, 8192, 128)
-    pages = [tensor.view(-1, 8, PAGE, 128) for tensor in (k, v)]
+    pages = [tensor.view(-1, PAGE, 8, 128) for tensor in (k, v)]
     table, lens = torch.randperm(len(pages[0]), dtype=torch.int32).view(2, -1), torch.full((2,), 8192).int()
     paged = partial(attention, q, page_table=table, kv_lens=lens)
     calls: dict[str, Call] = {"dense": partial(attention, q, k, v), "paged": partial(paged, *pages)}
