@@ -21,7 +21,7 @@ fn bind() -> Result<(), String> {
     let builder = bindgen::builder()
         .header(&header)
         .clang_arg(format!("-I{}", include.display()))
-        .allowlist_function("aclInit|aclGetRecentErrMsg|aclrt.*")
+        .allowlist_function("aclInit|aclGetRecentErrMsg|aclrt.*|aclmdlRI.*")
         .allowlist_var("ACL_ERROR_REPEAT_INITIALIZE")
         .prepend_enum_name(false)
         .generate_comments(false)

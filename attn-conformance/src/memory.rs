@@ -41,12 +41,12 @@ impl<D: Device> Stored<D> {
     }
 
     pub fn view(&self, part: usize) -> Result<View<'_, D>> {
-        let Place { offset, shape, strides } = &self.places[part];
+        let Place { offset, shape, strides, .. } = &self.places[part];
         Ok(self.buffer.view().restride(*offset, shape, strides)?)
     }
 
     pub fn view_mut(&mut self) -> Result<ViewMut<'_, D>> {
-        let Place { offset, shape, strides } = &self.places[0];
+        let Place { offset, shape, strides, .. } = &self.places[0];
         Ok(self.buffer.view_mut().restride(*offset, shape, strides)?)
     }
 
@@ -67,7 +67,7 @@ impl<D: Device> Stored<D> {
     }
 
     /// Takes the contents of a buffer of the same size, and keeps its address.
-    #[cfg(feature = "cuda")]
+    #[cfg(any(feature = "cuda", feature = "npu"))]
     pub fn overwrite(&mut self, device: &D, other: &Self) -> Result<()> {
         self.image.clone_from(&other.image);
         Ok(copy_tensor(device, other.buffer.view(), self.buffer.view_mut())?)

@@ -96,6 +96,12 @@ impl<D: Device> Rig<D> {
         Self { targets, observer: |_, _| {}, kernels: Kernels::builtin() }
     }
 
+    /// The same rig, on another target.
+    #[cfg(feature = "npu")]
+    pub(crate) fn with_target(&self, target: Target<D>) -> Self {
+        Self { targets: vec![target], observer: self.observer, kernels: self.kernels.clone() }
+    }
+
     /// Compares every case with the reference on every target. The error is the first, with a count of the others.
     pub(crate) fn verify(&self, cases: impl IntoIterator<Item = Case>) -> Result<()> {
         let (mut first_failure, mut failed, mut runs) = (None, 0, 0);

@@ -107,7 +107,7 @@ impl<'a, D: Device> Staged<'a, D> {
     }
 
     /// Takes the contents of a case with the same shapes, and keeps its addresses.
-    #[cfg(feature = "cuda")]
+    #[cfg(any(feature = "cuda", feature = "npu"))]
     pub fn overwrite(&mut self, device: &D, other: &Staged<'_, D>) -> Result<()> {
         self.tensors.iter_mut().zip(&other.tensors).try_for_each(|((_, to), (_, from))| to.overwrite(device, from))
     }

@@ -33,6 +33,8 @@ pub enum Strides {
     Far(usize),
     /// In the even (0) or odd (1) rows of a buffer with twice as many.
     Interleaved(usize),
+    /// A compact paged cache in Ascend's NZ format: each page is `[heads * dim / 16, page_size, 16]`.
+    Nz,
 }
 
 #[derive(Clone, Debug)]
@@ -40,6 +42,7 @@ pub struct Place {
     pub offset: usize,
     pub shape: Vec<usize>,
     pub strides: Vec<usize>,
+    is_nz: bool,
 }
 
 impl Place {
@@ -67,7 +70,7 @@ impl Place {
             Strides::Interleaved(row) => row * shape[shape.len() - 1],
             _ => 0,
         };
-        Self { offset: GUARD + shift, shape: shape.to_vec(), strides }
+        Self { offset: GUARD + shift, shape: shape.to_vec(), strides, is_nz: kind == Strides::Nz }
     }
 
     pub fn buffer_len(&self) -> usize {
@@ -77,7 +80,13 @@ impl Place {
 
     /// Each element's position in the buffer, in row-major order.
     fn positions(&self) -> Vec<usize> {
-        self.shape.iter().zip(&self.strides).fold(vec![self.offset], |outer, (&len, &stride)| {
+        let axes: Vec<(usize, usize)> = match self.shape[..] {
+            [pages, rows, heads, dim] if self.is_nz => {
+                vec![(pages, self.strides[0]), (rows, 16), (heads * dim / 16, rows * 16), (16, 1)]
+            }
+            _ => self.shape.iter().copied().zip(self.strides.iter().copied()).collect(),
+        };
+        axes.into_iter().fold(vec![self.offset], |outer, (len, stride)| {
             outer.into_iter().flat_map(|start| (0..len).map(move |at| start + at * stride)).collect()
         })
     }

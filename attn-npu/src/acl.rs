@@ -17,7 +17,7 @@ mod bound {
     include!(concat!(env!("OUT_DIR"), "/acl.rs"));
 }
 
-/// An address on the device, or a stream.
+/// An address on the device, a stream or a graph.
 pub type Handle = *mut c_void;
 
 macro_rules! declare {
@@ -51,9 +51,12 @@ declare! {
     const ACL_MEMCPY_DEVICE_TO_HOST: c_uint = 2;
     const ACL_MEMCPY_DEVICE_TO_DEVICE: c_uint = 3;
     const ACL_DEV_ATTR_CUBE_CORE_NUM: c_uint = 102;
+    const ACL_RT_THREAD_LEVEL: c_uint = 0;
+    const ACL_MODEL_RI_CAPTURE_MODE_GLOBAL: c_uint = 0;
 
     fn aclInit(*const c_char) -> c_int;
     fn aclGetRecentErrMsg() -> *const c_char;
+    fn aclrtGetLastError(c_uint) -> c_int;
     fn aclrtGetSocName() -> *const c_char;
     fn aclrtSetDevice(i32) -> c_int;
     fn aclrtGetDeviceInfo(u32, c_uint, *mut i64) -> c_int;
@@ -66,6 +69,12 @@ declare! {
     fn aclrtMemcpyAsync(Handle, usize, *const c_void, usize, c_uint, Handle) -> c_int;
     fn aclrtMemset(Handle, usize, i32, usize) -> c_int;
     fn aclrtMemsetAsync(Handle, usize, i32, usize, Handle) -> c_int;
+
+    // Graphs are the caller's business. Only the conformance suite makes these calls.
+    fn aclmdlRICaptureBegin(Handle, c_uint) -> c_int;
+    fn aclmdlRICaptureEnd(Handle, *mut Handle) -> c_int;
+    fn aclmdlRIExecuteAsync(Handle, Handle) -> c_int;
+    fn aclmdlRIDestroy(Handle) -> c_int;
 }
 
 impl Acl {

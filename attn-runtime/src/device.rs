@@ -73,6 +73,11 @@ pub trait Backend {
     /// with the workspace that `select` asked for, must be borrowed until this returns.
     unsafe fn launch(&self, kernels: &Self::Kernels, problem: &Problem, call: &Call, uses: Uses<'_>) -> Result<()>;
 
+    /// Whether the cache write gives pages a format that only attention through a page table reads.
+    fn appends_in_fractals(&self) -> bool {
+        false
+    }
+
     /// Loads, and if need be compiles, the kernels of the [steps](crate::steps).
     fn steps(&self, _table: &Table) -> Result<Arc<dyn StepKernels<Self>>>
     where

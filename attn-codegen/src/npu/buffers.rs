@@ -57,7 +57,14 @@ pub struct Buffers {
 
 impl Buffers {
     /// Adds one buffer of `len` elements, or with `slots` that many, which the kernel then numbers.
-    pub fn add(&mut self, memory: Memory, name: &'static str, (element, size): Element, len: usize, slots: Option<usize>) {
+    pub fn add(
+        &mut self,
+        memory: Memory,
+        name: &'static str,
+        (element, size): Element,
+        len: usize,
+        slots: Option<usize>,
+    ) {
         let (position, capacity, alignment) = memory.facts();
         let (used, bytes) = (&mut self.used[memory as usize], (len * size).next_multiple_of(alignment));
         self.list.push(Buffer { name, element, position, address: *used, len, bytes, slotted: slots.is_some() });

@@ -21,7 +21,8 @@ pub fn scalar(name: String, expr: &Expr, root: Id) -> Function {
         expr.nodes()[id].operands().for_each(|operand| needed[operand] |= is_needed);
     }
     let line = |id: Id| format!("const {} v{id} = {};", expr.type_of(id).name(), value(expr, expr.nodes()[id]));
-    let lines = (0..root).filter(|&id| needed[id]).map(line).chain([format!("return {};", value(expr, expr.nodes()[root]))]);
+    let lines =
+        (0..root).filter(|&id| needed[id]).map(line).chain([format!("return {};", value(expr, expr.nodes()[root]))]);
     Function { name, returns: expr.type_of(root).name(), lines: lines.collect() }
 }
 
@@ -45,7 +46,8 @@ pub fn value(expr: &Expr, node: Node) -> String {
         Node::Scalar(slot, Type::Float) => format!("from_bits(args.slot[{slot}].bits)"),
         Node::Scalar(slot, ty) => format!("{}(u32(args.slot[{slot}].bits))", ty.name()),
         Node::Load(slot, dtype, _) => {
-            let offsets = node.operands().enumerate().map(|(axis, id)| format!("along(args.slot[{slot}], {axis}, v{id})"));
+            let offsets =
+                node.operands().enumerate().map(|(axis, id)| format!("along(args.slot[{slot}], {axis}, v{id})"));
             let place = format!("args.slot[{slot}].bits, {}", offsets.collect::<Vec<_>>().join(" + "));
             match dtype {
                 DType::F16 | DType::Bf16 => format!("from_{dtype}(fetch<u16>({place}))"),

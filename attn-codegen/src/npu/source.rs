@@ -53,7 +53,13 @@ pub fn attention(name: &str, tiling: &Tiling<'_>) -> Fragments {
         latent: key.storage.latent,
         backward: key.backward,
         dropout: program.dropout.then_some(DROPOUT),
-        ..Context::new(name, key.dtype, constants, tiling.buffers(), [(cuda::STRUCTS, &["Strided"]), (npu::STRUCTS, &["Params"])])
+        ..Context::new(
+            name,
+            key.dtype,
+            constants,
+            tiling.buffers(),
+            [(cuda::STRUCTS, &["Strided"]), (npu::STRUCTS, &["Params"])],
+        )
     };
     let optional = [
         ("arithmetic", functions.helpers.len() > usize::from(has_lookup)),
@@ -67,8 +73,10 @@ pub fn attention(name: &str, tiling: &Tiling<'_>) -> Fragments {
 
 pub fn steps() -> Fragments {
     let code = |dtype| steps::DTYPES.iter().position(|&known| known == dtype).expect("steps take these types");
-    let constants = vec![("TILE", MAX_TILE), ("F32", code(DType::F32)), ("F16", code(DType::F16)), ("I64", code(DType::I64))];
-    let structs = [(steps::STRUCTS, &["Array", "Rotation", "Destination", "Append", "Part", "Merge", "AdvanceRng"][..])];
+    let constants =
+        vec![("TILE", MAX_TILE), ("F32", code(DType::F32)), ("F16", code(DType::F16)), ("I64", code(DType::I64))];
+    let structs =
+        [(steps::STRUCTS, &["Array", "Rotation", "Destination", "Append", "Part", "Merge", "AdvanceRng"][..])];
     let entries = [("append", "Append", "i32"), ("merge", "Merge", ""), ("advance_rng", "AdvanceRng", "")];
     let context = Context {
         entries: entries.map(|(name, first, second)| Entry::new(name, first, second)).into(),
@@ -132,7 +140,8 @@ struct Dropout {
     factors: [u32; 2],
 }
 
-const DROPOUT: Dropout = Dropout { golden: dropout::GOLDEN, wide_factors: dropout::WIDE_FACTORS, factors: dropout::FACTORS };
+const DROPOUT: Dropout =
+    Dropout { golden: dropout::GOLDEN, wide_factors: dropout::WIDE_FACTORS, factors: dropout::FACTORS };
 
 impl<'a> Context<'a> {
     /// `structs` has lists of shared structs, each with the names of those that are wanted.
@@ -144,7 +153,8 @@ impl<'a> Context<'a> {
         structs: [(&[CStruct], &[&str]); N],
     ) -> Self {
         constants.extend(status::ALL.map(|(bit, name, _)| (name, bit as usize)));
-        let structs = structs.into_iter().flat_map(|(all, names)| all.iter().filter(move |it| names.contains(&it.name)));
+        let structs =
+            structs.into_iter().flat_map(|(all, names)| all.iter().filter(move |it| names.contains(&it.name)));
         let structs = structs.map(|&CStruct { name, fields, bytes }| Struct { name, fields, bytes }).collect();
         let (dtype, buffers, arg_rank, arg_bytes) = (dtype.name(), buffers.list, MAX_RANK, size_of::<Arg>());
         Self { name, dtype, constants, structs, buffers, arg_rank, arg_bytes, ..Self::default() }

@@ -44,7 +44,11 @@ impl Functions {
     /// Intervals need a block's keys to be neighbours.
     fn add_mask(&mut self, mask: &Expr, has_intervals: bool) {
         let TileRule { possibly, always, mapped, ruled } = TileRule::new(mask);
-        if !has_intervals || ruled.nodes() == [Node::Bool(true)] || !expr::is_scalar(&possibly) || !expr::is_scalar(&always) {
+        if !has_intervals
+            || ruled.nodes() == [Node::Bool(true)]
+            || !expr::is_scalar(&possibly)
+            || !expr::is_scalar(&always)
+        {
             return Printer::print(self, "hide", mask);
         }
         for (name, rule) in [("possibly_visible", possibly), ("always_visible", always)] {

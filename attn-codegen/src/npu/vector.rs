@@ -126,7 +126,8 @@ impl<'a> Printer<'a> {
     fn binary(&mut self, op: BinaryOp, a: Id, b: Id, to: &str) {
         let is_float = self.expr.type_of(a) == Type::Float;
         let typed = |tile: &str| if is_float { tile.to_owned() } else { format!("ints({tile})") };
-        let takes_scalar = matches!((op, is_float), (BinaryOp::Add | BinaryOp::Mul, _) | (BinaryOp::Min | BinaryOp::Max, false));
+        let takes_scalar =
+            matches!((op, is_float), (BinaryOp::Add | BinaryOp::Mul, _) | (BinaryOp::Min | BinaryOp::Max, false));
         let uniform = [(a, b), (b, a)].into_iter().find(|&(_, other)| !self.is_vector[other] && !self.by_row[other]);
         if let Some((tile, scalar)) = uniform.filter(|_| takes_scalar) {
             let (tile, scalar) = (self.tile(tile), self.scalar(scalar, "0"));
@@ -165,7 +166,8 @@ impl<'a> Printer<'a> {
         let (gathered, known): (Vec<_>, Vec<_>) = axes.partition(|&(_, index)| self.is_vector[index]);
         let numbers = if dtype == DType::Bool { self.spare(false) } else { to.to_owned() };
         let (rows, spare) = (if self.by_row[id] { "band.rows" } else { "1" }, self.spare(false));
-        let along = |(axis, index)| format!(" + along({tensor}, {axis}, {}) * sizeof({element})", self.scalar(index, "row"));
+        let along =
+            |(axis, index)| format!(" + along({tensor}, {axis}, {}) * sizeof({element})", self.scalar(index, "row"));
         let start: String = known.into_iter().map(along).collect();
         self.line(format!("u64 starts{id}[BAND];"));
         self.line(format!("for (i32 row = 0; row < {rows}; row++) starts{id}[row] = {tensor}.bits{start};"));

@@ -12,6 +12,8 @@ mod int8;
 mod invariant;
 mod latent;
 mod mass;
+#[cfg(feature = "npu")]
+pub mod npu;
 mod packing;
 mod paged;
 mod pitfalls;

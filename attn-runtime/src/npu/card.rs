@@ -5,7 +5,7 @@ use std::ptr::{null, null_mut};
 use std::sync::{Mutex, PoisonError};
 
 use attn_npu::Cann;
-use attn_npu::acl::{ACL_DEV_ATTR_CUBE_CORE_NUM, ACL_ERROR_REPEAT_INITIALIZE, Acl};
+use attn_npu::acl::{ACL_DEV_ATTR_CUBE_CORE_NUM, ACL_ERROR_REPEAT_INITIALIZE, ACL_RT_THREAD_LEVEL, Acl};
 
 use super::loader::Modules;
 use crate::device::{Owner, OwnerMut, Uses};
@@ -50,12 +50,19 @@ impl Card {
         card.check(if started == ACL_ERROR_REPEAT_INITIALIZE { 0 } else { started }, "starting")?;
         card.enter(Uses::default())?;
         let chip = card.acl.chip();
-        if !chip.contains("Ascend910B") {
-            fail!(Unavailable, "NPU {ordinal} is `{chip}`, but the kernels are for the Atlas A2, an Ascend910B");
+        // Without a digit, this is the name of a chip of the generation before.
+        if !chip
+            .split_once("Ascend910B")
+            .is_some_and(|(_, model)| model.starts_with(|first: char| first.is_ascii_digit()))
+        {
+            fail!(Unavailable, "NPU {ordinal} is `{chip}`, but the kernels are for the Atlas A2: Ascend910B1 to B4");
         }
         // SAFETY: each call writes one value of the type that it is given a place for.
         unsafe {
-            card.check((card.acl.aclrtGetDeviceInfo)(ordinal as u32, ACL_DEV_ATTR_CUBE_CORE_NUM, &mut cores), "counting cores")?;
+            card.check(
+                (card.acl.aclrtGetDeviceInfo)(ordinal as u32, ACL_DEV_ATTR_CUBE_CORE_NUM, &mut cores),
+                "counting cores",
+            )?;
             card.check((card.acl.aclrtCreateStream)(&mut stream), "making a stream")?;
         }
         ensure!(cores > 0, "NPU {ordinal} has no cube core");
@@ -64,8 +71,10 @@ impl Card {
 
     /// Makes this the thread's device, and refuses the memory of another.
     pub(super) fn enter(&self, uses: Uses<'_>) -> Result<()> {
-        let reads = uses.reads.into_iter().filter_map(|owner| if let Owner::Npu(card) = owner { Some(card) } else { None });
-        let writes = uses.writes.into_iter().filter_map(|owner| if let OwnerMut::Npu(card) = owner { Some(card) } else { None });
+        let reads =
+            uses.reads.into_iter().filter_map(|owner| if let Owner::Npu(card) = owner { Some(card) } else { None });
+        let writes =
+            uses.writes.into_iter().filter_map(|owner| if let OwnerMut::Npu(card) = owner { Some(card) } else { None });
         reads.chain(writes).try_for_each(|home| self.require_own(home, "a tensor"))?;
         // SAFETY: the call takes only a number.
         self.check(unsafe { (self.acl.aclrtSetDevice)(self.ordinal as i32) }, "selecting the device")
@@ -83,6 +92,16 @@ impl Card {
             fail!(Device, "NPU {} failed while {what}: {} (ACL error {code})", self.ordinal, self.acl.recent_error());
         }
         Ok(())
+    }
+
+    /// A launch returns nothing, and leaves its error with the thread.
+    pub(super) fn launch(&self, launch: impl FnOnce()) -> Result<()> {
+        // SAFETY: the call takes only a number.
+        let take_error = || unsafe { (self.acl.aclrtGetLastError)(ACL_RT_THREAD_LEVEL) };
+        // An earlier call has already returned this one.
+        take_error();
+        launch();
+        self.check(take_error(), "launching a kernel")
     }
 
     /// Keeps an error for the next wait to return.

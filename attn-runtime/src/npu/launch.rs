@@ -30,9 +30,9 @@ pub unsafe fn launch(device: &Npu, kernels: &Kernels, problem: &Problem, call: &
     // The kernels stay inside the shapes and the workspace, whatever the index arrays hold.
     unsafe {
         device.clear(call.workspace + scratch.q_sums, scratch.bytes - scratch.q_sums)?;
-        (kernels.attend)(blocks, stream, first, call.args.as_ptr().cast());
+        device.card.launch(|| (kernels.attend)(blocks, stream, first, call.args.as_ptr().cast()))?;
         if problem.key.backward || scratch.splits > 1 || call.status.is_some() {
-            (kernels.finish)(2 * blocks, stream, first, null());
+            device.card.launch(|| (kernels.finish)(2 * blocks, stream, first, null()))?;
         }
     }
     Ok(())

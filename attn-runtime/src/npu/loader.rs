@@ -72,7 +72,8 @@ impl Card {
         };
         self.enter(Uses::default())?;
         // SAFETY: the library was compiled from a generated source.
-        let library = unsafe { KernelLibrary::load(&bytes) }.map_err(|cause| failed(format!("can't load {name}: {cause}")))?;
+        let library =
+            unsafe { KernelLibrary::load(&bytes) }.map_err(|cause| failed(format!("can't load {name}: {cause}")))?;
         Ok(slot.insert(Arc::new(Module { name, launch, library })).clone())
     }
 

@@ -28,7 +28,9 @@ impl Storage {
         // SAFETY: both calls stay within `room`, and have finished when they return.
         let code = unsafe {
             match contents.filter(|contents| !contents.is_empty()) {
-                Some(from) => (acl.aclrtMemcpy)(address, room, from.as_ptr().cast(), from.len(), ACL_MEMCPY_HOST_TO_DEVICE),
+                Some(from) => {
+                    (acl.aclrtMemcpy)(address, room, from.as_ptr().cast(), from.len(), ACL_MEMCPY_HOST_TO_DEVICE)
+                }
                 None => (acl.aclrtMemset)(address, room, 0, room),
             }
         };
@@ -57,14 +59,16 @@ impl Npu {
     pub(super) unsafe fn copy_to_host(&self, from: usize, to: &mut [u8]) -> Result<()> {
         let (bytes, copy) = (to.len(), self.card.acl.aclrtMemcpy);
         // SAFETY: `to` has that many bytes, and the call has finished when it returns.
-        let mut call = || unsafe { copy(to.as_mut_ptr().cast(), bytes, pointer(from), bytes, ACL_MEMCPY_DEVICE_TO_HOST) };
+        let mut call =
+            || unsafe { copy(to.as_mut_ptr().cast(), bytes, pointer(from), bytes, ACL_MEMCPY_DEVICE_TO_HOST) };
         self.card.check(if bytes == 0 { 0 } else { call() }, "copying to the host")
     }
 
     pub(super) unsafe fn copy_within(&self, from: usize, to: usize, bytes: usize) -> Result<()> {
         let copy = self.card.acl.aclrtMemcpyAsync;
         // SAFETY: the caller vouches for both ranges.
-        let call = || unsafe { copy(pointer(to), bytes, pointer(from), bytes, ACL_MEMCPY_DEVICE_TO_DEVICE, self.stream()) };
+        let call =
+            || unsafe { copy(pointer(to), bytes, pointer(from), bytes, ACL_MEMCPY_DEVICE_TO_DEVICE, self.stream()) };
         self.card.check(if bytes == 0 { 0 } else { call() }, "copying")
     }
 

@@ -69,7 +69,8 @@ impl Npu {
     ///
     /// Such a cache keeps its shape, `[pages, page_size, kv_heads, dim]` with contiguous pages and a `dim` that is a
     /// multiple of 16. Within a page the elements lie as `[kv_heads * dim / 16, page_size, 16]`. Attention over a page
-    /// table and the [`Append`](crate::steps::Append) step take it so; other tensors are as ever.
+    /// table and the [`Append`](crate::steps::Append) step take it so; other tensors are as ever. So a cache that
+    /// is written here needs a page table to be read, and a [`ContiguousCache`](crate::cache::ContiguousCache) is refused.
     #[must_use]
     pub fn with_nz_caches(&self) -> Self {
         Self { nz: true, ..self.clone() }
@@ -140,6 +141,10 @@ impl Backend for Npu {
         self.card.enter(uses)?;
         // SAFETY: these are this function's own conditions, and the device is current.
         unsafe { launch::launch(self, kernels, problem, call) }
+    }
+
+    fn appends_in_fractals(&self) -> bool {
+        self.nz
     }
 
     fn steps(&self, table: &Table) -> Result<Arc<dyn StepKernels<Self>>> {

@@ -21,7 +21,12 @@ pub fn params(problem: &Problem, call: &Call, scratch: &Scratch, nz: bool) -> Re
         require_nz(problem, call, k_tail)?;
     }
     let [entries, entry_rows] = if shape.is_ragged() { [1, 0] } else { [shape.batch, shape.q_len] };
-    let sink_terms = Operand { address: call.workspace + scratch.sink_terms, batch: entry_rows, head: entries * shape.q_len, row: 1 };
+    let sink_terms = Operand {
+        address: call.workspace + scratch.sink_terms,
+        batch: entry_rows,
+        head: entries * shape.q_len,
+        row: 1,
+    };
     Ok(Params {
         q: call.q.into(),
         k: call.k.into(),
@@ -78,7 +83,8 @@ pub fn params(problem: &Problem, call: &Call, scratch: &Scratch, nz: bool) -> Re
 /// A latent cache's rotary channels, unless one copy can take them with the others.
 fn rotary_apart(problem: &Problem, call: &Call) -> Result<Option<Operand>> {
     let (shape, k, tail) = (&problem.shape, call.k, call.k_tail);
-    let follows = (tail.address, tail.batch, tail.head, tail.row) == (k.address + 2 * shape.v_dim, k.batch, k.head, k.row);
+    let follows =
+        (tail.address, tail.batch, tail.head, tail.row) == (k.address + 2 * shape.v_dim, k.batch, k.head, k.row);
     if !problem.key.storage.latent || shape.qk_dim == shape.v_dim || follows {
         return Ok(None);
     }

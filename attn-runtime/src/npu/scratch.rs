@@ -26,7 +26,8 @@ pub struct Scratch {
 impl Scratch {
     pub fn new(problem: &Problem, launch: Launch, cores: usize) -> Result<Self> {
         let (shape, backward) = (&problem.shape, problem.key.backward);
-        let product = |factors: &[usize]| factors.iter().fold(1usize, |product, &factor| product.saturating_mul(factor));
+        let product =
+            |factors: &[usize]| factors.iter().fold(1usize, |product, &factor| product.saturating_mul(factor));
         let (entries, group) = (if shape.is_ragged() { 1 } else { shape.batch }, shape.group());
         // Each sequence of a ragged batch, and the rows after the last, may end in a tile that isn't full.
         let (tiles, ends) = match shape.top_k {
@@ -42,7 +43,8 @@ impl Scratch {
         // The backward pass's last kernel has work even without a query.
         let blocks = if backward { cores } else { product(&[most_works, splits]).clamp(1, cores) };
 
-        let sums = |heads, len, dim: usize| product(&[backward.into(), entries, heads, len, dim.next_multiple_of(FRACTAL), 4]);
+        let sums =
+            |heads, len, dim: usize| product(&[backward.into(), entries, heads, len, dim.next_multiple_of(FRACTAL), 4]);
         let sizes = [
             blocks * FAULT_BYTES,
             blocks * 2 * launch.stage_bytes,

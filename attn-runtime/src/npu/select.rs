@@ -29,7 +29,8 @@ pub fn select(device: &Npu, table: &Table, problem: &Problem) -> Result<Selectio
         ("`mask_gradient`", problem.mask_gradient),
         ("the implementation `reference`", problem.implementation == Implementation::Reference),
     ];
-    let lacking = lacking.iter().find(|(_, is_asked)| *is_asked).map(|(name, _)| format!("it has no kernel with {name}"));
+    let lacking =
+        lacking.iter().find(|(_, is_asked)| *is_asked).map(|(name, _)| format!("it has no kernel with {name}"));
     if let Some(reason) = npu::obstacle(key).or(lacking) {
         return Err(refusal(key, &reason));
     }

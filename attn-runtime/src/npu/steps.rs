@@ -50,9 +50,9 @@ impl StepKernels<Npu> for Launchers {
             _ => fail!(Unsupported, "the NPU has no kernel for the step `{}`", work.name()),
         };
         let (cores, nz) = (pieces.min(2 * self.card.cube_cores) as u32, i32::from(device.nz));
+        let step = work.bytes().as_ptr().cast();
         // SAFETY: the kernel takes this step's struct, whose addresses the caller vouches for, and checks each slot.
-        unsafe { launcher(cores, device.stream(), work.bytes().as_ptr().cast(), from_ref(&nz).cast()) };
-        Ok(())
+        self.card.launch(|| unsafe { launcher(cores, device.stream(), step, from_ref(&nz).cast()) })
     }
 }
 
@@ -70,7 +70,8 @@ fn cache_write(mut step: Append, nz: bool) -> Result<Append> {
         let is_latent = (k.address, k.outer, k.row, k.head) == (v.address + 2 * v.dim as u64, v.outer, v.row, v.head);
         for (name, part) in [("k_cache", k), ("v_cache", v)] {
             let dim = if is_latent { k.dim + v.dim } else { part.dim } as usize;
-            Pages { page_size, heads, dim, row: part.row as usize, head: part.head as usize }.require_nz(name, part.dim as usize)?;
+            Pages { page_size, heads, dim, row: part.row as usize, head: part.head as usize }
+                .require_nz(name, part.dim as usize)?;
         }
         if is_latent {
             step.cache.k.address = v.address + 2 * v.dim as u64 * page_size as u64;

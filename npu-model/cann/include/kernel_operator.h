@@ -73,6 +73,8 @@ template <class T> struct GlobalTensor : npu_model::Global {
 inline int64_t GetBlockIdx() { return npu_model::block_index(); }
 inline int64_t GetBlockNum() { return npu_model::block_count(); }
 inline void InitSocState() { npu_model::init_state(); }
+template <SaturationMode> bool GetSaturationFlag() { return npu_model::saturation(); }
+template <SaturationMode> void SetSaturationFlag(bool on) { npu_model::saturation() = on; }
 
 #define MODEL_EVENT(from, to) from##_##to = PIPE_##from * 8 + PIPE_##to
 #define MODEL_EVENTS(one, other) MODEL_EVENT(one, other), MODEL_EVENT(other, one)

@@ -16,6 +16,7 @@ enum class CMPMODE { LT, GT, EQ, LE, GE, NE };
 enum class SELMODE { VSEL_TENSOR_SCALAR_MODE = 1, VSEL_TENSOR_TENSOR_MODE };
 enum class ReduceType { SUM, MAX, MIN };
 enum class ReduceOrder { ORDER_VALUE_INDEX, ORDER_ONLY_VALUE };
+enum class SaturationMode { FLOAT };
 enum class CacheLine { SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE };
 
 // Fields are wider than the vendor's, so that a value which the chip would truncate is seen and reported.
@@ -61,6 +62,7 @@ bool is_cube();
 int64_t block_index();
 int64_t block_count();
 void init_state();
+bool& saturation();
 
 void set_flag(pipe_t from, pipe_t to, int id);
 void wait_flag(pipe_t from, pipe_t to, int id);

@@ -12,10 +12,13 @@
 namespace npu_model {
 namespace {
 enum : int { SUCCESS = 0, INVALID = 100000, REPEATED = 100002, NO_CONTEXT = 107002, NO_MEMORY = 207001, KERNEL_FAULT = 507015 };
+enum : int { CAPTURING = 107030, NOT_CAPTURING = 107036 };
 enum : int { TO_DEVICE = 1, TO_HOST = 2, WITHIN_DEVICE = 3 };
 constexpr int CUBE_CORES_ATTRIBUTE = 102;
 // Larger allocations are not poisoned, so that tests of far offsets cost only address space.
 constexpr uint64_t MOST_POISONED = 1 << 28;
+// After each allocation, so that an overrun doesn't land in the next.
+constexpr uint64_t GAP = 1 << 24;
 
 // Each piece of work gives its fault, if it has one.
 using Stream = std::vector<std::function<std::string()>>;
@@ -24,13 +27,14 @@ std::mutex mutex;
 bool initialised;
 std::map<uint64_t, uint64_t> allocations;
 std::map<void*, Stream> streams;
+// The graphs that streams are recording to.
+std::map<void*, Stream*> captures;
 uintptr_t last_stream;
 thread_local bool has_device;
 thread_local std::string message;
-// A launch returns nothing, so the next wait reports its refusal.
-std::string refused_launch;
+thread_local int last_error;
 
-int refuse(int code, const std::string& text) { return message = text, code; }
+int refuse(int code, const std::string& text) { return message = text, last_error = code; }
 
 // Few, so that even a small test gives a block several pieces of work.
 int64_t cube_cores() {
@@ -55,11 +59,11 @@ int now(const std::string& fault) { return fault.empty() ? SUCCESS : refuse(INVA
 
 int later(void* stream, std::function<std::string()> work) {
   if (!streams.count(stream)) return refuse(INVALID, "there is no such stream");
-  return streams[stream].push_back(std::move(work)), SUCCESS;
+  return (captures.count(stream) ? *captures[stream] : streams[stream]).push_back(std::move(work)), SUCCESS;
 }
 
 int finish(Stream& stream) {
-  std::string fault = std::exchange(refused_launch, "");
+  std::string fault;
   for (auto& work : std::exchange(stream, {}))
     if (fault.empty()) fault = work();
   return fault.empty() ? SUCCESS : refuse(KERNEL_FAULT, fault);
@@ -74,18 +78,24 @@ bool is_allocated(uint64_t address, uint64_t bytes) {
 void enqueue(bool mixed, uint32_t blocks, void* stream, void (*run)(const void*), const void* arguments, uint64_t bytes) {
   const std::lock_guard lock(mutex);
   const std::vector<char> saved((const char*)arguments, (const char*)arguments + bytes);
-  if (!has_device) refused_launch = "a launch from a thread without a device";
-  else if (blocks < 1 || blocks > (mixed ? 1 : 2) * cube_cores()) refused_launch = "a launch of no blocks, or of more than there are cores";
-  else if (later(stream, [=] { return run_kernel(mixed, blocks, run, saved.data()); })) refused_launch = message;
+  if (!has_device) refuse(NO_CONTEXT, "a launch from a thread without a device");
+  else if (blocks < 1 || blocks > (mixed ? 1 : 2) * cube_cores()) refuse(INVALID, "a launch of no blocks, or of more than there are cores");
+  else later(stream, [=] { return run_kernel(mixed, blocks, run, saved.data()); });
 }
 
 #define ON_DEVICE \
   const std::lock_guard lock(mutex); \
   if (!has_device) return refuse(NO_CONTEXT, "this thread has not called aclrtSetDevice")
 
+// A graph can't hold a wait, an allocation or a copy that the host waits for.
+#define OUTSIDE_CAPTURE \
+  ON_DEVICE; \
+  if (!captures.empty()) return refuse(CAPTURING, std::string(__func__) + " during a capture")
+
 extern "C" {
+int aclrtGetLastError(int) { return std::exchange(last_error, SUCCESS); }
 const char* aclGetRecentErrMsg() { return message.empty() ? nullptr : message.c_str(); }
-const char* aclrtGetSocName() { return "CPU model of Ascend910B"; }
+const char* aclrtGetSocName() { return "CPU model of Ascend910B4"; }
 
 int aclInit(const char*) {
   const std::lock_guard lock(mutex);
@@ -108,34 +118,34 @@ int aclrtCreateStream(void** stream) {
 }
 
 int aclrtSynchronizeStream(void* stream) {
-  ON_DEVICE;
+  OUTSIDE_CAPTURE;
   return streams.count(stream) ? finish(streams[stream]) : refuse(INVALID, "there is no such stream");
 }
 
 int aclrtSynchronizeDevice() {
-  ON_DEVICE;
+  OUTSIDE_CAPTURE;
   for (auto& stream : streams)
     if (const int code = finish(stream.second)) return code;
   return SUCCESS;
 }
 
 int aclrtMalloc(void** address, size_t bytes, int) {
-  ON_DEVICE;
+  OUTSIDE_CAPTURE;
   if (!bytes) return refuse(INVALID, "an allocation of no bytes");
-  *address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  *address = mmap(nullptr, bytes + GAP, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (*address == MAP_FAILED) return refuse(NO_MEMORY, "out of memory");
   if (bytes <= MOST_POISONED) std::memset(*address, POISON, bytes);
   return allocations[uint64_t(*address)] = bytes, SUCCESS;
 }
 
 int aclrtFree(void* address) {
-  ON_DEVICE;
+  OUTSIDE_CAPTURE;
   const auto allocation = allocations.extract(uint64_t(address));
-  return allocation ? (munmap(address, allocation.mapped()), SUCCESS) : refuse(INVALID, "there is no such allocation");
+  return allocation ? (munmap(address, allocation.mapped() + GAP), SUCCESS) : refuse(INVALID, "there is no such allocation");
 }
 
 int aclrtMemcpy(void* to, size_t room, const void* from, size_t bytes, int kind) {
-  ON_DEVICE;
+  OUTSIDE_CAPTURE;
   return now(copy(to, room, from, bytes, kind));
 }
 
@@ -145,7 +155,7 @@ int aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t bytes, int 
 }
 
 int aclrtMemset(void* to, size_t room, int32_t value, size_t bytes) {
-  ON_DEVICE;
+  OUTSIDE_CAPTURE;
   // Fresh pages are zero, and giving them back is cheaper than writing them.
   const auto whole = allocations.find(uint64_t(to));
   if (whole != allocations.end() && whole->second == bytes && bytes > MOST_POISONED && bytes <= room && !value)
@@ -157,5 +167,25 @@ int aclrtMemsetAsync(void* to, size_t room, int32_t value, size_t bytes, void* s
   ON_DEVICE;
   return later(stream, [=] { return set(to, room, value, bytes); });
 }
+
+int aclmdlRICaptureBegin(void* stream, int) {
+  OUTSIDE_CAPTURE;
+  return streams.count(stream) ? (captures[stream] = new Stream, SUCCESS) : refuse(INVALID, "there is no such stream");
+}
+
+int aclmdlRICaptureEnd(void* stream, void** graph) {
+  ON_DEVICE;
+  const auto capture = captures.extract(stream);
+  return capture ? (*graph = capture.mapped(), SUCCESS) : refuse(NOT_CAPTURING, "the stream is not being captured");
+}
+
+int aclmdlRIExecuteAsync(void* graph, void* stream) {
+  ON_DEVICE;
+  for (const auto& work : *(Stream*)graph)
+    if (const int code = later(stream, work)) return code;
+  return SUCCESS;
+}
+
+int aclmdlRIDestroy(void* graph) { return delete (Stream*)graph, SUCCESS; }
 }
 }  // namespace npu_model

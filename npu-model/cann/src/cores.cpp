@@ -64,14 +64,15 @@ void run_core() {
     if (from != PIPE_S && core->clocks[PIPE_S][core->agent(from)] < core->issued[from])
       fault("missing barrier: %s may still be running; end with PipeBarrier<PIPE_ALL>", name_of(from));
   }
-  if (core->adds) fault("atomic addition is left on");
+  if (core->adds) fault("leaked state: atomic addition is left on");
+  if (!core->saturates) fault("leaked state: saturation is left off");
   if (!core->dirty.empty()) fault("a scalar store to global memory is still in the data cache");
   core->finished = true;
 }
 
 void start(Core& core, int index) {
   core.index = index, core.clocks = {}, core.issued = {}, core.awaited = -1, core.call = "the start", core.line = 0;
-  core.initialised = core.adds = core.finished = false;
+  core.initialised = core.adds = core.finished = false, core.saturates = true;
   std::memset(core.flags, 0, sizeof(core.flags));
   for (auto& from : core.signals)
     for (auto& signals : from) signals.clear();
@@ -142,6 +143,10 @@ void require_pipe(pipe_t pipe) {
   if (!has_pipe(pipe)) fault("wrong core: it has no pipe %s", name_of(pipe));
 }
 
+void require_infinities() {
+  if (core->saturates) fault("saturation is on, so an infinity or a NaN would become a number");
+}
+
 void issue(pipe_t pipe) {
   require_pipe(pipe);
   if (!core->initialised) fault("InitSocState has not been called");
@@ -154,6 +159,7 @@ bool is_cube() { return core->index == CUBE; }
 int64_t block_index() { return launch.mixed && !is_cube() ? 2 * block + core->index - 1 : block; }
 int64_t block_count() { return launch.blocks; }
 void init_state() { core->initialised = true; }
+bool& saturation() { return core->saturates; }
 
 void set_flag(pipe_t from, pipe_t to, int id) {
   Flag& flag = flag_of(from, to, id);

@@ -36,6 +36,7 @@ void multiply(const Local& c, const Local& a, const Local& b, const MmadParams& 
   issue(PIPE_M), require_place(c, Space::L0C, 1024), require_place(a, Space::L0A, FRACTAL), require_place(b, Space::L0B, FRACTAL);
   require_type(c.type, {Type::F32}), require_type(a.type, {Type::F16, Type::BF16}), require_type(b.type, {a.type});
   require_range("m", p.m, 0, 4095), require_range("n", p.n, 0, 4095), require_range("k", p.k, 0, 4095);
+  require_infinities();
   if (!p.m || !p.n || !p.k) return;
   const int64_t ms = fractals(p.m), ns = fractals(p.n), ks = fractals(p.k);
   // The chip itself orders a large product after the one that it adds to.

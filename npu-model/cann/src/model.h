@@ -54,7 +54,7 @@ struct Core {
   std::deque<Clock> signals[CORES][16];
   // Lines of global memory that the scalar unit has written and not cleaned.
   std::vector<uint64_t> dirty;
-  bool initialised, adds, finished;
+  bool initialised, adds, saturates, finished;
   // The cross-core flag that it is blocked on, or -1.
   int awaited;
   pipe_t pipe;
@@ -77,6 +77,8 @@ std::string run_kernel(bool mixed, uint32_t blocks, void (*run)(const void*), co
 // Starts an instruction.
 void issue(pipe_t pipe);
 void require_pipe(pipe_t pipe);
+// For an instruction on 16-bit floats.
+void require_infinities();
 const char* name_of(int pipe);
 void require_range(const char* name, int64_t value, int64_t low, int64_t high);
 void require_type(Type type, std::initializer_list<Type> legal);

@@ -124,6 +124,7 @@ void elementwise(Op op, const Local& to, const Local* a, const Local* b, Bits sc
 
 void cast(const Local& to, const Local& from, RoundMode mode, int64_t count) {
   start({&to, &from});
+  if (size_of(to.type) == 2 || size_of(from.type) == 2) require_infinities();
   const void* in = whole<void>(&from, count, to, count * size_of(to.type));
   void* out = touch(to, 0, count * size_of(to.type), Access::Write);
   const bool plain = mode == RoundMode::CAST_NONE, nearest = mode == RoundMode::CAST_RINT;

@@ -1,0 +1,49 @@
+//! The suite on an Ascend NPU or on its model, with the checks that only those can run.
+
+mod caches;
+mod expressions;
+mod graphs;
+mod planted;
+mod refusals;
+mod steps;
+
+use anyhow::Result;
+use attn_npu::Cann;
+use attnsmith::{DType, Implementation, Npu};
+
+use super::{Check, checks};
+use crate::Target;
+use crate::case::Case;
+
+/// The most multiplications in a case that the model is given, unless a check has no smaller one.
+const MODEL_WORK: usize = 1 << 27;
+
+/// The one target, and every check.
+pub fn npu_suite(on_model: bool) -> Result<(Vec<Target<Npu>>, Vec<Check<Npu>>)> {
+    let (device, cann) = if on_model {
+        let model = attn_npu_model::install()?;
+        (Npu::through(&model, 0)?, Cann(model))
+    } else {
+        (Npu::new(0)?, Cann::configured().expect("the device has opened"))
+    };
+    let max_work = if on_model { MODEL_WORK } else { usize::MAX };
+    let target = Target { max_work, ..Target::new("auto", device, Implementation::Auto).serving(is_served) };
+    // On a chip these bugs would hang it, or do nothing.
+    let planted = if on_model { planted::checks() } else { Vec::new() };
+    let own =
+        [refusals::checks(), caches::checks(), steps::checks(), expressions::checks(), graphs::checks(&cann), planted];
+    Ok((vec![target], own.into_iter().flatten().map(Check::quick).chain(checks()).collect()))
+}
+
+/// `refusals` checks that each of the others is refused by name.
+fn is_served(case: &Case) -> bool {
+    let lacks = [
+        case.dtype == DType::F32,
+        case.fp8.is_some(),
+        case.int8.is_some(),
+        case.probs,
+        case.key_mass.is_some(),
+        case.backward.is_some_and(|backward| backward.mask_gradient),
+    ];
+    !lacks.contains(&true)
+}
