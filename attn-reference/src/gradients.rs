@@ -5,10 +5,14 @@
 
 use rayon::prelude::*;
 
+use crate::int8::largest;
 use crate::{Attention, Dropout, ExpectedTensor, Precision, Query, Rows, Site};
 
 /// Half the width of a finite difference. Its error is then below an f32's, and a kink is rarely inside it.
 const DIFFERENCE_STEP: f64 = 1.0 / (1 << 22) as f64;
+
+/// The gradient of a score with more weight than this is a difference of nearly equal sums.
+const DOMINANT: f64 = 0.5;
 
 /// What the backward pass is given, beside the problem.
 #[non_exhaustive]
@@ -73,6 +77,8 @@ struct Share {
     sinks: Vec<(usize, f64)>,
     /// A row-major index into the mask, and a term of its gradient.
     mask: Vec<(usize, f64)>,
+    /// The largest size, before anything cancels, of a dominant key's term of `q` or `k`.
+    largest_term: f64,
 }
 
 impl<'a> Attention<'a> {
@@ -99,6 +105,10 @@ impl<'a> Attention<'a> {
             }
         }
         let shares: Vec<&[Share; 2]> = shares.iter().map(|(_, both)| both).collect();
+        // A row with one key has no gradient. Plain attention may happen to find that, but sums in f32 need not.
+        let largest_term = shares.iter().map(|[exact, _]| exact.largest_term).fold(0.0, f64::max);
+        let least = 2.0 * Precision::F32.step(self.scale.abs() * largest_term) / precision.step(1.0);
+        (q.least_magnitude, k.least_magnitude) = (least, least);
         let sink_count = self.sinks.map_or(0, <[f32]>::len);
         gather(&mut sinks, [1, sink_count, 1, 1], &shares, |share| &share.sinks);
         gather(&mut mask, upstream.mask_shape.unwrap_or_default(), &shares, |share| &share.mask);
@@ -113,6 +123,7 @@ impl<'a> Attention<'a> {
             v: Sum::zeros(sequence.keys.len(), self.v.dim),
             sinks: Vec::new(),
             mask: Vec::new(),
+            largest_term: 0.0,
         };
         for (query, grad_q) in self.queries_of(group).zip(&mut share.q) {
             let (q, grad_out) = (self.q_row(query), self.row_of(&upstream.grad_out, query));
@@ -121,6 +132,8 @@ impl<'a> Attention<'a> {
                 saved.out.iter().zip(grad_out).map(|(&out, &grad)| precision.round(out) * f64::from(grad)).sum();
             let (lse, baseline) =
                 (wide.round(saved.lse), wide.round(along_out - upstream.grad_lse.map_or(0.0, |grad| grad(query))));
+            let spread = saved.out.iter().zip(grad_out).map(|(out, &grad)| (out * f64::from(grad)).powi(2));
+            let size = spread.sum::<f64>().sqrt().max(along_out.abs());
             share.sinks.extend(
                 self.sinks.map(|sinks| (query.head, -wide.exp_below(sinks[query.head].into(), lse) * baseline)),
             );
@@ -137,6 +150,9 @@ impl<'a> Attention<'a> {
                 let by_score = precision.round(weight * (kept * precision.dot(grad_out, v) - baseline));
                 share.mask.extend(upstream.mask_shape.map(|shape| (mask_index(shape, site), by_score)));
                 let by_product = by_score * self.slope(site, scaled);
+                if weight > DOMINANT {
+                    share.largest_term = share.largest_term.max(size * f64::from(largest(q.iter().chain(k))));
+                }
                 grad_q.add(precision, by_product, k);
                 share.k[key].add(precision, by_product, q);
                 share.v[key].add(precision, weight * kept, grad_out);

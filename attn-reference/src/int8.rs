@@ -2,13 +2,16 @@
 //!
 //! It has one INT8 scale for a head's queries and one for its keys, so no granularity is coarser.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use rayon::prelude::*;
 
 use crate::attention::Softmax;
-use crate::{Attention, Expected, Precision, Query, Row};
+use crate::{Attention, Expected, Precision, Query, Row, Site};
 
 const INT8_MAX: f32 = 127.0;
 const E4M3_MAX: f64 = 448.0;
+const FEW_KEYS: usize = 4;
 
 /// The choices of 8-bit arithmetic that change its error.
 #[derive(Clone, Copy, Debug)]
@@ -46,10 +49,29 @@ impl Attention<'_> {
     /// As [`expect`](Self::expect), with plain 8-bit attention as the measure.
     pub fn expect_int8(&self, queries: Vec<Query>, precision: Precision, int8: Int8) -> Expected {
         let rounded: Vec<Rounded> = self.groups().into_par_iter().map(|group| self.round_group(group, int8)).collect();
-        Expected::new(queries, precision, |query| {
+        // An LSE's error is a weighted mean of its scores' errors. It is largest in the few rows that have few keys,
+        // where plain attention may be lucky, so those are measured by the scores.
+        let score_error = AtomicU64::new(0);
+        let mut expected = Expected::new(queries, precision, |query| {
             let rounded = &rounded[query.batch * self.k.heads + query.head / self.group()];
-            [self.row(query, Precision::F64), self.int8_row(query, rounded, precision, int8)]
-        })
+            let scores = self.int8_scores(query, rounded);
+            // Positive floats are ordered as their bits are.
+            score_error.fetch_max(self.first_scores_error(query, &scores).to_bits(), Ordering::Relaxed);
+            [self.row(query, Precision::F64), self.int8_row(query, scores, rounded, precision, int8)]
+        });
+        expected.score_error = f64::from_bits(score_error.into_inner());
+        expected
+    }
+
+    /// The largest error among a row's first few visible scores.
+    fn first_scores_error(&self, query: Query, scores: &[f64]) -> f64 {
+        let exact = Precision::F64;
+        let visible = self.sites(query).enumerate().zip(scores).filter(|(_, score)| score.is_finite());
+        let error = |((key, site), score): ((usize, Site), &f64)| {
+            let scaled = self.scale * exact.dot(self.q_row(query), self.k_row(query, key));
+            (score - self.score_from(site, scaled, exact)).abs()
+        };
+        visible.take(FEW_KEYS).map(error).fold(0.0, f64::max)
     }
 
     fn round_group(&self, (batch, kv_head): (usize, usize), int8: Int8) -> Rounded {
@@ -79,11 +101,14 @@ impl Attention<'_> {
         }
     }
 
-    fn int8_row(&self, query: Query, rounded: &Rounded, precision: Precision, int8: Int8) -> Row {
-        let (exact, wide) = (Precision::F64, Precision::F32);
+    fn int8_scores(&self, query: Query, rounded: &Rounded) -> Vec<f64> {
         let q = round_int8(self.q_row(query), rounded.q_tops[query.head % self.group()]);
-        let shift = exact.dot(self.q_row(query), &rounded.mean);
-        let scores = self.scores(query, wide, |key| exact.dot(&q, &rounded.keys[key]) + shift);
+        let shift = Precision::F64.dot(self.q_row(query), &rounded.mean);
+        self.scores(query, Precision::F32, |key| Precision::F64.dot(&q, &rounded.keys[key]) + shift)
+    }
+
+    fn int8_row(&self, query: Query, scores: Vec<f64>, rounded: &Rounded, precision: Precision, int8: Int8) -> Row {
+        let (exact, wide) = (Precision::F64, Precision::F32);
         let Softmax { terms, sum, lse } = self.softmax(query, scores, wide);
         let seen = terms.into_iter().zip(&rounded.values).filter(|(term, _)| *term != 0.0);
         let out = exact.mix(self.v.dim, seen.map(|(term, row)| (int8.round(term, 1.0) / sum, &row[..])));
@@ -91,7 +116,7 @@ impl Attention<'_> {
     }
 }
 
-fn largest<'a>(values: impl IntoIterator<Item = &'a f32>) -> f32 {
+pub(crate) fn largest<'a>(values: impl IntoIterator<Item = &'a f32>) -> f32 {
     values.into_iter().fold(0.0, |top, value| value.abs().max(top))
 }
 

@@ -11,6 +11,8 @@ use crate::{Attention, Dropout, Precision, Query, Row};
 pub struct Expected {
     precision: Precision,
     rows: Vec<(Query, Row, Row)>,
+    /// The largest error of a plain score, if that is what limits the LSE's.
+    pub(crate) score_error: f64,
 }
 
 /// Errors against f64 that the rule allows.
@@ -93,7 +95,7 @@ impl ExpectedTensor {
     pub fn check(&self, got: impl Fn(Query, usize) -> f32) -> Result<Errors, String> {
         let samples =
             self.samples.iter().map(|&sample| Sample { got: got(sample.query, sample.column).into(), ..sample });
-        judge([self.name, self.row], samples, |magnitude| self.precision.step(magnitude.max(self.least_magnitude)))
+        judge([self.name, self.row], samples, |magnitude| self.precision.step(magnitude.max(self.least_magnitude)), 0.0)
     }
 }
 
@@ -104,7 +106,7 @@ impl Expected {
             let [exact, plain] = rows(query);
             (query, exact, plain)
         };
-        Self { precision, rows: queries.into_par_iter().map(both).collect() }
+        Self { precision, rows: queries.into_par_iter().map(both).collect(), score_error: 0.0 }
     }
 
     /// The rows, in f64.
@@ -116,14 +118,14 @@ impl Expected {
     pub fn check_out(&self, got: impl Fn(Query, usize) -> f32) -> Result<Errors, String> {
         let samples = self.samples(|row| &row.out, got);
         let samples = samples.map(|(sample, row)| Sample { strict: row.lse == f64::NEG_INFINITY, ..sample });
-        judge(["out", "query"], samples, |magnitude| self.precision.step(magnitude))
+        judge(["out", "query"], samples, |magnitude| self.precision.step(magnitude), 0.0)
     }
 
     /// Checks the weights, given by row and key. A hidden key's must be exactly 0.
     pub fn check_probs(&self, got: impl Fn(Query, usize) -> f32) -> Result<Errors, String> {
         let samples = self.samples(|row| &row.probs, got);
         let samples = samples.map(|(sample, _)| Sample { strict: sample.exact == 0.0, ..sample });
-        judge(["probs", "query"], samples, |magnitude| self.precision.step(magnitude))
+        judge(["probs", "query"], samples, |magnitude| self.precision.step(magnitude), 0.0)
     }
 
     /// Checks the LSE, with errors in rounding steps.
@@ -137,7 +139,7 @@ impl Expected {
             strict: sample.exact.is_infinite(),
             ..sample
         });
-        judge(["lse", "query"], samples, |_| 1.0)
+        judge(["lse", "query"], samples, |_| 1.0, self.score_error)
     }
 
     fn samples(
@@ -168,10 +170,12 @@ impl Spread {
     }
 }
 
+/// An error up to `excused` is never too large on its own, but it counts in the mean.
 fn judge(
     [name, row]: [&str; 2],
     samples: impl Iterator<Item = Sample>,
     step: impl Fn(f64) -> f64,
+    excused: f64,
 ) -> Result<Errors, String> {
     let describe = |&Sample { query: Query { batch, head, q_idx }, column, got, exact, .. }| {
         format!("{name}[{batch},{head},{q_idx},{column}] is {got:.4e}, not {exact:.4e}")
@@ -193,7 +197,7 @@ fn judge(
     }
     let Some(worst) = worst else { return Ok(Errors::default()) };
     let count = samples.len() as f64;
-    let (max, max_allowed) = (ours.max, 2.0 * plain.max + step(size.max));
+    let (max, max_allowed) = (ours.max, (2.0 * plain.max + step(size.max)).max(excused / worst.unit));
     let (mean, mean_allowed) = (ours.sum / count, 1.5 * plain.sum / count + step(size.sum / count));
     if max > max_allowed {
         let marked = samples.iter().map(|sample| (sample.query, sample.column, sample.our_error() > max_allowed));
