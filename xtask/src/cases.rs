@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use crate::tools::{Python, cargo, root, run, target_dir};
+use crate::backends::Built;
+use crate::tools::{Python, root, run};
 
 pub const GROUPS: [&str; 9] =
     ["dense", "real", "invalid", "variants", "onnx", "cache", "latent", "quantised", "backward"];
@@ -21,10 +22,9 @@ pub fn folder() -> Result<PathBuf> {
 
 pub fn check() -> Result<()> {
     let (folder, python) = (folder()?, Python::with(&["numpy"])?);
-    // With these arguments the features are those of `cargo test --workspace`, so its build serves.
-    run(&mut cargo("test --quiet --workspace --no-run"))?;
+    let built = Built::command_line()?;
     for implementation in ["auto", "portable", "reference"] {
-        let program = format!("{:?} --implementation {implementation}", target_dir().join("debug/attnsmith"));
+        let program = format!("{:?} --implementation {implementation}", built.path("attnsmith"));
         let mut check = python.interpreter();
         check.arg(folder.join("check.py")).args(GROUPS.map(|group| folder.join(group)));
         run(check.args(["--device", "cpu", "--command", &program]))?;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use attn_codegen::Spec;
-use attn_codegen::cuda::{Kernel, kernels};
+use attn_codegen::cuda::{Kernel, kernels, steps};
 use attn_nvrtc::Compiler;
 use rayon::prelude::*;
 
@@ -13,11 +13,28 @@ use crate::tools::{Python, output, root};
 
 const SPEC_FOLDERS: [&str; 2] = ["specs", "examples"];
 
-pub fn check() -> Result<()> {
-    let compiler = compiler()?;
+/// A kernel and an architecture.
+type Job<'a> = (&'a Kernel, &'static str);
+/// A kernel, with the words of its key.
+type Described = (Kernel, Vec<String>);
+
+pub fn check_all() -> Result<()> {
     let kernels = all_kernels()?;
-    let jobs = jobs(&kernels);
-    let compile = |&(kernel, arch): &(&Kernel, &str)| match compiler.compile(&kernel.name, &kernel.source, arch) {
+    compile(
+        &kernels
+            .iter()
+            .flat_map(|(kernel, _)| kernel.archs.iter().map(move |&arch| (kernel, arch)))
+            .collect::<Vec<_>>(),
+    )
+}
+
+pub fn check_sample() -> Result<()> {
+    compile(&sample(&all_kernels()?))
+}
+
+fn compile(jobs: &[Job]) -> Result<()> {
+    let compiler = compiler()?;
+    let compile = |&(kernel, arch): &Job| match compiler.compile(&kernel.name, &kernel.source, arch) {
         Ok(compiled) if kernel.tuned && compiled.spill_bytes > 0 => {
             Some(format!("{} spills {} bytes on sm_{arch}", kernel.name, compiled.spill_bytes))
         }
@@ -26,7 +43,7 @@ pub fn check() -> Result<()> {
     };
     let faults: Vec<String> = jobs.par_iter().filter_map(compile).inspect(|fault| eprintln!("{fault}")).collect();
     ensure!(faults.is_empty(), "{} of {} compilations failed or spilled", faults.len(), jobs.len());
-    println!("NVRTC {} compiled {} kernels into {} cubins", compiler.version(), kernels.len(), jobs.len());
+    println!("NVRTC {} compiled {} cubins", compiler.version(), jobs.len());
     Ok(())
 }
 
@@ -44,7 +61,7 @@ fn compiler() -> Result<&'static Compiler> {
 }
 
 /// Of every spec file, whatever the Cargo features. `ATTN_KERNELS` narrows them, for work on a few.
-fn all_kernels() -> Result<Vec<Kernel>> {
+fn all_kernels() -> Result<Vec<Described>> {
     let mut keys = HashSet::new();
     for folder in SPEC_FOLDERS {
         for entry in root().join(folder).read_dir().with_context(|| format!("can't read {folder}/"))? {
@@ -54,34 +71,37 @@ fn all_kernels() -> Result<Vec<Kernel>> {
             }
         }
     }
-    let mut all: Vec<Kernel> = keys.iter().flat_map(kernels).collect();
-    all.sort_by(|a, b| a.name.cmp(&b.name));
+    let described = keys.iter().flat_map(|key| kernels(key).into_iter().map(|kernel| (kernel, key.words())));
+    let mut all: Vec<Described> = described.chain([(steps::module(), Vec::new())]).collect();
+    all.sort_by(|a, b| a.0.name.cmp(&b.0.name));
     let wanted = std::env::var("ATTN_KERNELS").unwrap_or_default();
-    all.retain(|kernel| kernel.name.contains(&wanted));
+    all.retain(|(kernel, _)| kernel.name.contains(&wanted));
     ensure!(!all.is_empty(), "no kernel's name contains `{wanted}`");
     Ok(all)
 }
 
-/// Every kernel for its first architecture, and one of each tiling for the others, whose instructions are the same.
-/// An f16 kernel differs from its bf16 twin only in the names of a few instructions, so unless it is checked for spills,
-/// one of each tiling is enough there too.
-fn jobs(kernels: &[Kernel]) -> Vec<(&Kernel, &'static str)> {
-    let has_twin = |kernel: &Kernel| {
-        let twin = kernel.name.replacen("_f16_", "_bf16_", 1);
-        twin != kernel.name && kernels.iter().any(|other| other.name == twin)
-    };
-    let mut seen = Vec::new();
+/// A few jobs in which each kind of kernel has each of its architectures, types, features and tilings at least once.
+fn sample(kernels: &[Described]) -> Vec<Job<'_>> {
+    let mut candidates = Vec::new();
+    for (kernel, words) in kernels {
+        // Kernels of one kind are printed from the same main template.
+        let (kind, launch) = (kernel.fragments().last().map(|(name, _)| name), kernel.launch);
+        // Head dims change only the tiling, and the registers of a kernel that must not spill.
+        let is_dims = |word: &str| word.strip_prefix('d').is_some_and(|rest| rest.starts_with(char::is_numeric));
+        let words = words.iter().filter(|word| kernel.tuned || !is_dims(word)).cloned();
+        let tiling = format!("{}x{}x{}", launch.rows, launch.keys, launch.threads);
+        for &arch in kernel.archs {
+            let traits = words.clone().chain([tiling.clone(), arch.to_owned()]);
+            candidates.push(((kernel, arch), traits.map(|it| (kind, launch.family, it)).collect::<HashSet<_>>()));
+        }
+    }
     let mut jobs = Vec::new();
-    for kernel in kernels {
-        let kind = (kernel.launch, has_twin(kernel));
-        let is_new = !seen.contains(&kind);
-        seen.push(kind);
-        let archs = match (is_new, kind.1) {
-            (true, false) => kernel.archs,
-            (false, true) if !kernel.tuned => &[],
-            _ => &kernel.archs[..1],
-        };
-        jobs.extend(archs.iter().map(|&arch| (kernel, arch)));
+    while let Some((job, covered)) = candidates.iter().max_by_key(|(_, traits)| traits.len()).cloned() {
+        jobs.push(job);
+        candidates.retain_mut(|(_, traits)| {
+            traits.retain(|it| !covered.contains(it));
+            !traits.is_empty()
+        });
     }
     jobs
 }

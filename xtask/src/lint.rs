@@ -18,8 +18,11 @@ pub fn rustfmt() -> Result<()> {
 
 pub fn clippy() -> Result<()> {
     require_component("clippy", "clippy")?;
-    run(&mut cargo("clippy --workspace --all-targets --all-features -- --deny warnings"))?;
-    run(&mut cargo("clippy --package attnsmith --no-default-features -- --deny warnings"))
+    // With DOCS_RS no compiler may be looked for, even if architectures are named.
+    let without_compilers = [("DOCS_RS", "1"), ("ATTN_CUDA_ARCHS", "90a"), ("ATTN_NVRTC", "no-such-library")];
+    run(cargo("clippy --workspace --all-targets --all-features -- --deny warnings").envs(without_compilers))?;
+    let mut doc = cargo("doc --workspace --lib --no-deps --all-features");
+    run(doc.envs(without_compilers).env("RUSTDOCFLAGS", "--deny warnings"))
 }
 
 pub fn ruff() -> Result<()> {

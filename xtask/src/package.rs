@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::tools::{output, run};
+use crate::tools::{self, root, run, target_dir};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -30,40 +30,36 @@ struct Route {
     expected: &'static str,
 }
 
-pub fn check(root: &Path) -> Result<()> {
+pub fn check() -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let scratch = scratch.path();
     let packaged = Route {
         name: "packaged",
         source: format!("version = \"={VERSION}\""),
-        patches: unpack_crates(root, scratch)?,
+        patches: unpack_crates(scratch)?,
         edition: "2021",
-        features: "\"hdim96\"",
-        expected: "head dims {96}, CUDA kernels {false}",
+        features: "",
+        expected: "head dims {}, CUDA kernels {false}",
     };
     let from_git = Route {
         name: "from-git",
-        source: format!("git = {:?}", commit_tree(root)?),
+        source: format!("git = {:?}", commit_tree()?),
         patches: String::new(),
         edition: "2024",
-        features: "\"cuda\", \"hdim192\", \"hdim256\"",
-        expected: "head dims {192, 256}, CUDA kernels {true}",
+        features: "\"cuda\", \"hdim96\", \"hdim192\"",
+        expected: "head dims {96, 192}, CUDA kernels {true}",
     };
     for route in [packaged, from_git] {
-        consume(&route, root, scratch).with_context(|| format!("the consumer `{}` failed", route.name))?;
+        consume(&route, scratch).with_context(|| format!("the consumer `{}` failed", route.name))?;
     }
-    run(cargo(root, scratch).args(["build", "--package", "attnsmith", "--all-features"]))?;
-    // With DOCS_RS no compiler may be looked for, even if architectures are named.
-    run(cargo(root, scratch)
-        .args(["doc", "--no-deps", "--package", "attnsmith", "--package", "attn-codegen", "--all-features"])
-        .envs([("DOCS_RS", "1"), ("ATTN_CUDA_ARCHS", "90a"), ("RUSTDOCFLAGS", "--deny warnings")]))?;
-    Ok(())
+    macro_errors(&scratch.join("packaged"))
 }
 
 /// Packages the crates and unpacks them. The result is the manifest's section that uses them in place of a registry's.
-fn unpack_crates(root: &Path, scratch: &Path) -> Result<String> {
-    let unpublished = ["--exclude", "xtask", "--exclude", "attn-python"];
-    run(cargo(root, scratch).args(["package", "--workspace", "--no-verify", "--allow-dirty"]).args(unpublished))?;
+fn unpack_crates(scratch: &Path) -> Result<String> {
+    let unpublished = ["xtask", "attn-python", "workspace-hack"].map(|name| format!("--exclude={name}"));
+    let mut package = cargo("package --quiet --workspace --no-verify --allow-dirty");
+    run(package.args(unpublished).env("CARGO_TARGET_DIR", scratch.join("target")))?;
     let mut patches = "[patch.crates-io]\n".to_owned();
     for entry in scratch.join("target/package").read_dir()? {
         let (archive, ending) = (entry?, format!("-{VERSION}.crate"));
@@ -76,8 +72,8 @@ fn unpack_crates(root: &Path, scratch: &Path) -> Result<String> {
 }
 
 /// The URL of a new repository that holds the working tree. Its place is fixed, as Cargo keeps a clone for each URL.
-pub fn commit_tree(root: &Path) -> Result<String> {
-    let repository = root.join("target/package-check.git");
+fn commit_tree() -> Result<String> {
+    let (root, repository) = (root(), target_dir().join("package-check.git"));
     if repository.exists() {
         fs::remove_dir_all(&repository)?;
     }
@@ -91,30 +87,50 @@ pub fn commit_tree(root: &Path) -> Result<String> {
     Ok(format!("file://{}", repository.display()))
 }
 
-fn consume(route: &Route, root: &Path, scratch: &Path) -> Result<()> {
+fn consume(route: &Route, scratch: &Path) -> Result<()> {
     let Route { name, source, patches, edition, features, expected } = route;
     let manifest = format!(
         "[package]\nname = \"{name}\"\nedition = \"{edition}\"\n\n\
          [dependencies]\nattnsmith = {{ {source}, default-features = false, features = [{features}] }}\n\n\
          [build-dependencies]\nattn-codegen = {{ {source} }}\n\n\
-         [workspace]\n\n{patches}"
+         [profile.dev]\ndebug = false\n\n[workspace]\n\n{patches}"
     );
     let folder = scratch.join(name);
     fs::create_dir_all(folder.join("src"))?;
     for (file, text) in CONSUMER.into_iter().chain([("Cargo.toml", manifest.as_str())]) {
         fs::write(folder.join(file), text)?;
     }
-    let printed = output(cargo(root, scratch).arg("run").current_dir(folder))?;
+    // With the workspace's versions of other crates, its builds of them serve.
+    fs::copy(root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
+    let ran = cargo("run").current_dir(folder).output()?;
+    let [printed, said] = [&ran.stdout, &ran.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    eprint!("{said}");
+    ensure!(ran.status.success(), "`cargo run` ended with {}", ran.status);
     ensure!(printed.trim() == *expected, "it printed `{}`, not `{expected}`", printed.trim());
+    // Clippy sees only the code with every feature on.
+    ensure!(!said.contains("(lib) generated"), "with these features a crate has warnings");
+    Ok(())
+}
+
+/// Each program in `tests/ui` must fail to build in the consumer's crate, with the errors in the file beside it.
+fn macro_errors(consumer: &Path) -> Result<()> {
+    for entry in root().join("tests/ui").read_dir()? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|extension| extension == "rs") {
+            fs::copy(&path, consumer.join("src/main.rs"))?;
+            let said = cargo("build --quiet --message-format short").current_dir(consumer).output()?.stderr;
+            let said = String::from_utf8_lossy(&said);
+            let errors: Vec<&str> = said.lines().filter_map(|line| line.strip_prefix("src/main.rs:")).collect();
+            let expected = fs::read_to_string(path.with_extension("stderr"))?;
+            ensure!(expected.lines().eq(errors), "{} gave other errors:\n{said}", path.display());
+        }
+    }
     Ok(())
 }
 
 /// Cargo, with nothing of CUDA to be found.
-fn cargo(root: &Path, scratch: &Path) -> Command {
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.current_dir(root).env("CARGO_TARGET_DIR", scratch.join("target"));
-    // A consumer's own profile, so that the third-party crates are built once for all the steps.
-    cargo.envs([("CARGO_PROFILE_DEV_OPT_LEVEL", "0"), ("CARGO_PROFILE_DEV_DEBUG", "false")]);
-    cargo.env("ATTN_NVRTC", scratch.join("no-such-library")).env_remove("ATTN_CUDA_ARCHS");
+fn cargo(arguments: &str) -> Command {
+    let mut cargo = tools::cargo(arguments);
+    cargo.env("CARGO_TARGET_DIR", target_dir()).env("ATTN_NVRTC", "no-such-library").env_remove("ATTN_CUDA_ARCHS");
     cargo
 }

@@ -57,17 +57,27 @@ impl Python {
     pub fn with(requirements: &[&str]) -> Result<Self> {
         let folder = root().join(std::env::var_os("ATTN_VENV").unwrap_or(".tools/venv".into()));
         let python = Self(folder.join("bin/python"));
-        // Checks run side by side, and two pips in one environment would damage it.
+        // Checks run side by side, and two installers in one environment would damage it.
         std::fs::create_dir_all(&folder)?;
         let lock = std::fs::File::create(folder.join("xtask.lock"))?;
         lock.lock()?;
         if !folder.join("bin/pip").exists() {
             run(command("python3").args(["-m", "venv"]).arg(&folder))?;
         }
-        // Most of torch is never imported, and compiling all of it takes a minute.
-        let quickly = ["--quiet", "--disable-pip-version-check", "--no-compile"];
-        run(python.module("pip").arg("install").args(quickly).args(requirements))?;
+        if !folder.join("bin/uv").exists() {
+            run(python.module("pip").args(["install", "--quiet", "--disable-pip-version-check", "uv==0.13.*"]))?;
+        }
+        run(python.install_into(&python.0).args(requirements))?;
         Ok(python)
+    }
+
+    /// By uv, which unpacks torch's gigabytes several times faster than pip.
+    pub fn install_into(&self, interpreter: &Path) -> Command {
+        let mut uv = command(self.0.with_file_name("uv"));
+        // Files are linked from the cache, so it must be on the same disk.
+        uv.args(["pip", "install", "--quiet", "--cache-dir"]).arg(root().join(".tools/uv")).arg("--python");
+        uv.arg(interpreter);
+        uv
     }
 
     pub fn interpreter(&self) -> Command {

@@ -1,4 +1,4 @@
-//! The Python package as a user gets it: built by pip from a git URL, and installed outside the checkout.
+//! The Python package as a user gets it: built by pip, and installed outside the checkout.
 
 use std::fs;
 use std::path::Path;
@@ -7,7 +7,6 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use crate::lint::PYTHON_LIBRARIES;
-use crate::package::commit_tree;
 use crate::tools::{Python, output, root, run, target_dir};
 
 const PRINT_PACKAGES: &str = "import sysconfig; print(sysconfig.get_path('purelib'))";
@@ -15,10 +14,10 @@ const PRINT_PACKAGES: &str = "import sysconfig; print(sysconfig.get_path('pureli
 pub fn check() -> Result<()> {
     let (tools, scratch) = (Python::with(&[&["pytest"][..], &PYTHON_LIBRARIES].concat())?, tempfile::tempdir()?);
     let scratch = scratch.path();
-    // The profile and the folder of the other checks, so that their third-party crates are not built again.
+    // The profile and the folder of the other checks, so that only the bindings are new.
     run(tools
         .module("pip")
-        .args(["wheel", "--no-deps", &format!("git+{}", commit_tree(root())?), "--wheel-dir"])
+        .args(["wheel", "--no-deps", ".", "--wheel-dir"])
         .arg(scratch)
         .env("MATURIN_PEP517_ARGS", "--profile dev --strip")
         .env("CARGO_TARGET_DIR", target_dir()))?;

@@ -1,0 +1,1 @@
+//! No code: the crate is its manifest.
