@@ -1,5 +1,6 @@
 //! The project's checks and chores: `cargo xtask <task>...`.
 
+mod arm;
 mod backends;
 mod bundle;
 mod candle;
@@ -36,6 +37,7 @@ const CHECKS: &[Task] = &[
 /// What `all` leaves out.
 const CHORES: &[Task] = &[
     ("cuda-all", "as `cuda`, for every kernel of every spec file", cuda::check_all),
+    ("arm", "the NEON kernels pass a sample of the conformance suite under qemu-user", arm::check),
     ("bundle", "puts the programs and cases for a GPU machine in .carry/", bundle::write),
     ("support", "rewrites the key table in docs/support.md", support::write),
 ];
