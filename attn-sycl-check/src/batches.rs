@@ -1,10 +1,9 @@
 //! Fills the disk cache ahead of the checks. `icpx` takes three seconds for a file, and a tenth of that for each kernel.
 
 use anyhow::{Context, Result};
-use attn_conformance::{Rig, Target, checks};
 use attn_spec::sycl::Family;
 use attn_spec::{DType, Features, Key, Variant};
-use attnsmith::{Implementation, Sycl};
+use attnsmith::Sycl;
 
 /// Each key is a family and the key's words, as in `Matrix16 bf16 d64 causal`.
 pub fn precompile(device: &Sycl, keys: &[&str]) -> Result<()> {
@@ -33,17 +32,4 @@ fn parse(text: &str) -> Option<(Key, Family)> {
         }
     }
     Some((key, family))
-}
-
-/// Compiles the kernels of the conformance checks whose names contain a filter, or of all.
-///
-/// It learns which they are by running the checks on a device that only takes notes, so they all fail.
-pub fn survey(device: &Sycl, filters: &[&str]) -> Result<()> {
-    let dry = device.deferring();
-    let rig = Rig::new(Target::each(&dry, &[Implementation::Auto, Implementation::Portable]));
-    let is_chosen = |name: &str| filters.is_empty() || filters.iter().any(|filter| name.contains(filter));
-    for check in checks().iter().filter(|check| is_chosen(&check.name) && !check.name.starts_with("steps::")) {
-        let _ = check.run(&rig);
-    }
-    Ok(device.precompile(&dry.deferred())?)
 }

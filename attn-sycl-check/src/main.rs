@@ -12,7 +12,6 @@ fn main() -> Result<()> {
     let (words, device) = (words.iter().map(String::as_str).collect::<Vec<_>>(), &Sycl::new(0)?);
     match words[..] {
         ["precompile", ref keys @ ..] => batches::precompile(device, keys),
-        ["survey", ref filters @ ..] => batches::survey(device, filters),
         ["variant"] => variant::matches_the_reference(device),
         ["exception"] => variant::fails_without_xmx(device),
         ["overrun"] => variant::overrun(device),

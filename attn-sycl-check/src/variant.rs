@@ -53,8 +53,9 @@ impl Problem {
         let score = |at: Site, score: f64| score * f64::from(GAIN) - f64::from(at.q_pos - at.kv_pos).sqrt() * 0.25;
         let visible =
             |at: Site| at.q_pos - at.kv_pos < REACH * (at.head + 1) && document(at.q_pos) == document(at.kv_pos);
-        let attention = Attention { causal: true, score: Some(&score), visible: Some(&visible), ..Attention::new(q, k, v) };
-        let got = |query: Query, channel| out[(query.head * LEN + query.q_idx) * DIM + channel].to_f32();
+        let attention =
+            Attention { causal: true, score: Some(&score), visible: Some(&visible), ..Attention::new(q, k, v) };
+        let got = |query: Query, channel: usize| out[(query.head * LEN + query.q_idx) * DIM + channel].to_f32();
         attention.expect(attention.queries(), Precision::F16).check_out(got).map(drop).map_err(Error::msg)
     }
 }

@@ -7,6 +7,8 @@ use std::{env, fs};
 
 use attn_spec::sycl::{Family, Gpu};
 
+use super::Kernel;
+
 /// What to tell someone who has no compiler.
 pub const INSTALL: &str = "install Intel's DPC++ 2025 for x86-64 Linux (the oneAPI Base Toolkit, or conda-forge's \
     dpcpp_impl_linux-64), and put `icpx` on the PATH or name it in ATTN_ICPX";
@@ -14,6 +16,8 @@ pub const INSTALL: &str = "install Intel's DPC++ 2025 for x86-64 Linux (the oneA
 /// DPC++ defaults to fast maths, which drops the infinities that hide keys.
 const FLAGS: &str = "-fsycl -std=c++17 -O2 -fp-model=precise -fPIC -fvisibility=hidden -fno-strict-aliasing \
     -fno-sycl-id-queries-fit-in-int -fno-sycl-instrument-device-code -fsycl-device-code-split=per_kernel";
+/// Kernels of one file. Fewer would parse the headers more often, and more would leave cores idle.
+const BATCH: usize = 32;
 const TRIPLE: &str = "x86_64-unknown-linux-gnu";
 
 /// `icpx`, with the settings of the environment.
@@ -32,6 +36,14 @@ pub fn watch_environment() {
     let searched = Compiler::locate().is_none().then_some("PATH");
     let names = ["ATTN_ICPX", "CMPLR_ROOT", "ATTN_SYCL_FLAGS", "ATTN_SYCL_TARGETS", "ATTN_SYCL_SPECS", "DOCS_RS"];
     names.into_iter().chain(searched).for_each(|name| println!("cargo::rerun-if-env-changed={name}"));
+}
+
+/// The kernels without repeats, in files that one set of options serves.
+pub(super) fn batches(compiler: Option<&Compiler>, mut kernels: Vec<Kernel>) -> Vec<Vec<Kernel>> {
+    let targets = |kernel: &Kernel| compiler.map(|compiler| compiler.targets_of(Some(kernel.launch.family)));
+    kernels.sort_by_cached_key(|kernel| (targets(kernel), kernel.symbol.clone()));
+    kernels.dedup_by(|a, b| a.symbol == b.symbol);
+    kernels.chunk_by(|a, b| targets(a) == targets(b)).flat_map(|alike| alike.chunks(BATCH)).map(Vec::from).collect()
 }
 
 fn variable(name: &str) -> Option<OsString> {
@@ -89,16 +101,20 @@ impl Compiler {
         Ok(last_word.chars().filter(|&letter| letter.is_ascii_alphanumeric() || letter == '.').collect())
     }
 
+    fn targets_of(&self, family: Option<Family>) -> Vec<&'static str> {
+        let runs = |gpu: &&Gpu| family.is_some_and(|family| family.gpus().any(|it| it.name == gpu.name));
+        self.targets.iter().filter(runs).map(|gpu| gpu.name).collect()
+    }
+
     /// The options for kernels of this family. They are left as SPIR-V, for the driver, unless a target runs them.
     pub fn flags(&self, family: Option<Family>) -> Vec<String> {
-        let runs = |gpu: &&Gpu| family.is_some_and(|family| family.gpus().any(|it| it.name == gpu.name));
-        let devices: Vec<&str> = self.targets.iter().filter(runs).map(|gpu| gpu.name).collect();
+        let devices = self.targets_of(family);
         let ahead = ["-fsycl-targets=spir64_gen", "-Xs", &format!("-device {}", devices.join(","))].map(str::to_owned);
         let ahead = ahead.into_iter().filter(|_| !devices.is_empty());
         FLAGS.split_whitespace().map(str::to_owned).chain(ahead).chain(self.extra.iter().cloned()).collect()
     }
 
-    /// Compiles `<stem>.cpp`, whose kernels are of this family, into `<stem>.so`.
+    /// Compiles `<stem>.cpp`, whose kernels have this family's options, into `<stem>.so`.
     ///
     /// It is a shared library because the device code of a static one is never registered.
     pub fn library(&self, source: &Path, family: Option<Family>) -> Result<PathBuf, String> {

@@ -3,19 +3,19 @@
 use std::path::Path;
 use std::{fs, io};
 
-use attn_spec::sycl::{Family, Launch};
+use attn_spec::sycl::Launch;
 use proc_macro2::{Literal, TokenStream};
 use quote::{format_ident, quote};
 
-use super::compiler::{Compiler, list, watch_environment};
-use super::{BATCH, Kernel, file, kernels};
+use super::compiler::{Compiler, batches, list, watch_environment};
+use super::{Kernel, file, kernels};
 use crate::cuda::Embedding;
 use crate::rust::Entry;
 
-/// Kernels of one family, so that a device loads only those that it can run.
-struct Batch<'a> {
+/// The kernels of one file.
+struct Batch {
     stem: String,
-    kernels: &'a [&'a Kernel],
+    kernels: Vec<Kernel>,
 }
 
 /// The kernels of each entry, as constants. A macro has no `out_dir`, and leaves its kernels to the JIT.
@@ -25,15 +25,9 @@ pub fn embed(entries: &[&Entry], out_dir: Option<&Path>) -> Result<Embedding, St
     watch_environment();
     let rows: Vec<Vec<Kernel>> =
         wanted(entries)?.map(|entry| entry.map_or(Vec::new(), |entry| kernels(&entry.key))).collect();
-    let families = Family::ALL.map(|family| {
-        let mut members: Vec<&Kernel> = rows.iter().flatten().filter(|it| it.launch.family == family).collect();
-        members.sort_by_key(|kernel| &kernel.symbol);
-        members.dedup_by_key(|kernel| &kernel.symbol);
-        members
-    });
     let compiler = Compiler::for_build()?;
     let identity = compiler.as_ref().map(|it| it.version().map(|version| format!("{it:?} {version}"))).transpose()?;
-    let batches = families.iter().flat_map(|members| members.chunks(BATCH));
+    let batches = batches(compiler.as_ref(), rows.concat()).into_iter();
     let batches = batches.map(|kernels| Batch::write(kernels, identity.as_deref().unwrap_or_default(), &folder));
     let batches = batches.collect::<io::Result<Vec<Batch>>>();
     let batches = batches.map_err(|error| format!("can't write to {}: {error}", folder.display()))?;
@@ -66,12 +60,12 @@ fn wanted<'a>(entries: &'a [&Entry]) -> Result<impl Iterator<Item = Option<&'a E
     Ok(entries.iter().map(move |&entry| Some(entry).filter(&is_named)))
 }
 
-impl<'a> Batch<'a> {
+impl Batch {
     /// The file is named after its text and its compiler, so a library that is there already is the right one.
-    fn write(kernels: &'a [&'a Kernel], compiler: &str, folder: &Path) -> io::Result<Self> {
-        let text = file(kernels.iter().copied());
+    fn write(kernels: Vec<Kernel>, compiler: &str, folder: &Path) -> io::Result<Self> {
+        let text = file(&kernels);
         let hash = blake3::Hasher::new().update(compiler.as_bytes()).update(text.as_bytes()).finalize();
-        let stem = format!("{:?}-{}", kernels[0].launch.family, &hash.to_hex()[..16]).to_lowercase();
+        let stem = format!("kernels-{}", &hash.to_hex()[..16]);
         fs::create_dir_all(folder)?;
         fs::write(folder.join(format!("{stem}.cpp")), text)?;
         Ok(Self { stem, kernels })

@@ -5,6 +5,7 @@ use std::{fs, io};
 
 use attn_nvrtc::Cache;
 
+use super::compiler::batches;
 use super::{Compiler, Kernel, file};
 
 /// A compiler, and the cache of what it made.
@@ -27,7 +28,12 @@ impl Jit {
         self.cache.as_ref()?.read([&kernel.name, &self.identity(kernel), "sycl"], Some(self.version), 0)
     }
 
-    /// A shared library with these kernels, which are of one family.
+    /// The kernels without repeats, divided into what one compilation can take.
+    pub fn batches(&self, kernels: Vec<Kernel>) -> Vec<Vec<Kernel>> {
+        batches(Some(&self.compiler), kernels)
+    }
+
+    /// A shared library with the kernels of one [batch](Self::batches).
     pub fn compile(&self, kernels: &[Kernel]) -> Result<Vec<u8>, String> {
         let failed = |error: io::Error| format!("the temporary folder can't be used: {error}; set TMPDIR");
         let folder = tempfile::tempdir().map_err(failed)?;

@@ -21,9 +21,6 @@ pub use host::{header, host_source};
 pub use jit::Jit;
 use tiling::Tiling;
 
-/// Kernels of one file. Fewer would parse the headers more often, and more would leave cores idle.
-pub const BATCH: usize = 24;
-
 /// A generated kernel.
 #[derive(Clone, Debug)]
 pub struct Kernel {

@@ -60,6 +60,7 @@ pub struct Context {
     has_local: bool,
     matrix: bool,
     in_parts: bool,
+    fetches_ahead: bool,
     sums_apart: bool,
     paged: bool,
     fp8: bool,
@@ -84,8 +85,12 @@ struct Total {
 impl Total {
     /// Those that need the same values are neighbours.
     fn all(lanes: u32, v_dim: u32) -> Vec<Self> {
-        let tile = |row, column| {
-            Self { name: format!("sum{row}_{column}"), row, column, channel: column / 16 * 16, run: column % 16 / 8 }
+        let tile = |row, column| Self {
+            name: format!("sum{row}_{column}"),
+            row,
+            column,
+            channel: column / 16 * 16,
+            run: column % 16 / 8,
         };
         let columns = (0..v_dim).step_by(lanes as usize);
         columns.flat_map(|column| (0..lanes).step_by(8).map(move |row| tile(row, column))).collect()
@@ -93,7 +98,8 @@ impl Total {
 }
 
 impl Context {
-    pub fn new(key: &Key, &Tiling { launch, qk_dim, part_dim, v_dim }: &Tiling) -> Self {
+    pub fn new(key: &Key, tiling: &Tiling) -> Self {
+        let &Tiling { launch, qk_dim, part_dim, v_dim } = tiling;
         let (program, family) = (key.variant.program(), launch.family);
         let mut context = Self {
             types: vec![("Element", key.dtype.to_string()), ("Stored", key.kv_dtype().to_string())],
@@ -111,14 +117,17 @@ impl Context {
         };
         context.constants.extend([("QK_DIM", qk_dim), ("V_DIM", v_dim), ("SLICES", launch.slices)]);
         context.constants.extend([("ROWS", launch.rows), ("KEYS", launch.keys)]);
-        match family {
-            Family::Matrix16 | Family::Matrix8 => {
-                context.constants.push(("PART_DIM", part_dim));
-                (context.key_tiles, context.totals) = (launch.keys / 8, Total::all(family.lanes(), v_dim));
-            }
-            // The neighbouring channels of V that a lane takes.
-            Family::SubGroup => context.constants.push(("RUN", 1 << (v_dim / LANES).trailing_zeros().min(3))),
-            Family::Weights => {}
+        if family.is_matrix() {
+            context.constants.push(("PART_DIM", part_dim));
+            context.fetches_ahead = tiling.fetches_ahead();
+            (context.key_tiles, context.totals) = (launch.keys / 8, Total::all(family.lanes(), v_dim));
+        } else {
+            context.constants.extend([
+                // The neighbouring channels of V that a lane takes.
+                ("RUN", 1 << (v_dim / LANES).trailing_zeros().min(3)),
+                ("RUNS_AT_ONCE", tiling.runs_at_once(key.kv_dtype())),
+                ("KEYS_AT_ONCE", tiling.keys_at_once(key.kv_dtype())),
+            ]);
         }
         context.add_expressions(&program, family != Family::Weights);
         context

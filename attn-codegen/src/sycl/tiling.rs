@@ -11,6 +11,10 @@ const MATRIX_SLICE: u32 = 128;
 const RESIDENT_BANDS: u32 = 32;
 /// Totals that a lane of the sub-group kernel keeps, unless one row alone has more.
 const LANE_TOTALS: u32 = 32;
+/// What a lane of the sub-group kernel asks for before it uses any of it: a cache line.
+const LANE_BYTES_AT_ONCE: u32 = 64;
+/// What a lane on XMX has registers for, of the next block.
+const LANE_BYTES_AHEAD: u32 = 64;
 
 /// The shape of one kernel.
 #[derive(Clone, Copy, Debug)]
@@ -42,6 +46,22 @@ impl Tiling {
             assert!(gpu.limits.allow(tiling.launch), "{tiling:?} of `{key}` exceeds {gpu:?}");
         }
         tiling
+    }
+
+    /// On XMX, whether the next block is loaded during the products of this one.
+    pub fn fetches_ahead(&self) -> bool {
+        let Launch { keys, threads, .. } = self.launch;
+        self.part_dim == self.qk_dim && 2 * keys * (self.qk_dim + self.v_dim) <= LANE_BYTES_AHEAD * threads
+    }
+
+    /// Without XMX, the runs of 8 channels of K that a lane has in flight. They divide a row.
+    pub fn runs_at_once(&self, stored: DType) -> u32 {
+        (1 << (self.qk_dim / 8).trailing_zeros()).min(LANE_BYTES_AT_ONCE / (8 * stored.size() as u32)).min(4)
+    }
+
+    /// Without XMX, the rows of V that a sub-group has in flight. They divide a block.
+    pub fn keys_at_once(&self, stored: DType) -> u32 {
+        1 << (LANE_BYTES_AT_ONCE * LANES / (self.v_dim * stored.size() as u32)).clamp(1, 4).ilog2()
     }
 
     fn sub_group(family: Family, qk_dim: u32, v_dim: u32, rows: u32) -> Self {

@@ -18,7 +18,7 @@ pub struct Card {
     pub limits: Limits,
     /// The kernels that the driver has compiled for this device, by symbol.
     pub ready: Mutex<HashMap<String, Kernel>>,
-    /// See `Sycl::deferring`.
+    /// See `Sycl::precompile_for`.
     #[cfg(feature = "jit")]
     pub deferred: Option<Mutex<std::collections::HashSet<(attn_spec::Key, Family)>>>,
 }
@@ -72,8 +72,15 @@ impl Card {
             let gpu = Gpu::named(&family).map_err(unknown)?;
             (limits, name) = (gpu.limits, format!("{name} as {}", gpu.name));
         }
-        Ok(Self { driver, queue, about, name, limits, ready: Mutex::default(),
-#[cfg(feature = "jit")]
-deferred: None })
+        Ok(Self {
+            driver,
+            queue,
+            about,
+            name,
+            limits,
+            ready: Mutex::default(),
+            #[cfg(feature = "jit")]
+            deferred: None,
+        })
     }
 }

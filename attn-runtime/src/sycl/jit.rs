@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::Instant;
 
-use attn_codegen::sycl::{BATCH, INSTALL, Jit, Kernel};
+use attn_codegen::sycl::{INSTALL, Jit, Kernel};
 use attn_spec::Key;
 use attn_spec::sycl::Family;
 use rayon::prelude::*;
@@ -54,24 +54,17 @@ impl Sycl {
         let jit = self.0.jit()?;
         let mut kernels: Vec<Kernel> = wanted.iter().filter_map(|(key, family)| Kernel::new(key, *family)).collect();
         kernels.retain(|kernel| self.0.limits.allow(kernel.launch) && jit.cached(kernel).is_none());
-        // A symbol starts with its family.
-        kernels.sort_by(|a, b| a.symbol.cmp(&b.symbol));
-        kernels.dedup_by(|a, b| a.symbol == b.symbol);
-        let families = kernels.par_chunk_by(|a, b| a.launch.family == b.launch.family);
-        families.flat_map(|family| family.par_chunks(BATCH)).try_for_each(|batch| compile(&jit, batch).map(drop))
+        jit.batches(kernels).par_iter().try_for_each(|batch| compile(&jit, batch).map(drop))
     }
 
-    /// The same queue as a device on which every plan fails, after noting the kernels that it would need.
-    pub fn deferring(&self) -> Self {
-        let queue = self.raw_queue();
+    /// As `precompile`, for the kernels that `work` plans. Its device only takes notes, and fails each such plan.
+    pub fn precompile_for(&self, work: impl FnOnce(&Self)) -> Result<()> {
         // SAFETY: it is our own queue, so all work stays in order.
-        let card = unsafe { Card::share(queue) }.expect("the queue was accepted before");
-        Self(Arc::new(Card { deferred: Some(Mutex::default()), ..card }))
-    }
-
-    /// What a [`deferring`](Self::deferring) device has noted.
-    pub fn deferred(&self) -> Vec<(Key, Family)> {
-        self.0.deferred.iter().flat_map(|list| list.lock().unwrap_or_else(PoisonError::into_inner).clone()).collect()
+        let card = unsafe { Card::share(self.raw_queue())? };
+        let dry = Self(Arc::new(Card { deferred: Some(Mutex::default()), ..card }));
+        work(&dry);
+        let noted = dry.0.deferred.iter().flat_map(|list| list.lock().unwrap_or_else(PoisonError::into_inner).clone());
+        self.precompile(&noted.collect::<Vec<_>>())
     }
 }
 

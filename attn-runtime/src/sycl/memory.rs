@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{During, Sycl};
 use super::card::Card;
-use crate::{Result, View, ViewMut};
+use super::{During, Sycl};
 use crate::device::{Owner, OwnerMut, Uses};
 use crate::error::ensure;
+use crate::{Result, View, ViewMut};
 
 /// A [`Tensor`](crate::Tensor)'s or a workspace's memory.
 pub struct Storage {

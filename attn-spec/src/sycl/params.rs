@@ -1,6 +1,6 @@
 //! The kernels' parameters.
 
-use crate::cuda::{CStruct, Strided, shared_structs};
+use crate::cuda::{Strided, shared_structs};
 
 shared_structs! {
     /// One run. An address is 0 if the call has no such tensor.

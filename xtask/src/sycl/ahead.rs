@@ -48,11 +48,15 @@ pub fn check(programs: &Programs) -> Result<()> {
 /// Each machine-code image has a YAML section, in which `execution_env` follows a kernel's name.
 fn inspect(library: &str, name: &str, targets: usize) -> Result<()> {
     let kernels = library.split("- name:").filter_map(|entry| entry.split_once("payload_arguments:"));
-    let about = kernels.map(|(about, _)| about).filter(|about| about.contains(name) && about.contains("execution_env:"));
+    let about =
+        kernels.map(|(about, _)| about).filter(|about| about.contains(name) && about.contains("execution_env:"));
     let about: Vec<&str> = about.collect();
     ensure!(about.len() >= targets, "{name} has machine code for {} of {targets} targets", about.len());
     for about in about {
-        ensure!(about.contains("has_dpas:") == name.contains("xmx"), "{name} must have DPAS just if it is for XMX:{about}");
+        ensure!(
+            about.contains("has_dpas:") == name.contains("xmx"),
+            "{name} must have DPAS just if it is for XMX:{about}"
+        );
         // Private memory is a spill that the compiler chose before it counted registers.
         ensure!(!about.contains("spill_size:") && !about.contains("private_size:"), "{name} spills:{about}");
     }
