@@ -10,6 +10,8 @@ mod rig;
 #[cfg(test)]
 mod sensitivity;
 mod staged;
+#[cfg(feature = "sycl")]
+mod sycl;
 
 use attn_judge::{cache, case, custom, data, features, host, image, judge, masks, oracle};
 pub use case::Case;
@@ -17,3 +19,5 @@ pub use case::Case;
 pub use checks::cuda_checks;
 pub use checks::{Check, checks, cpu_checks};
 pub use rig::{LeftOut, Phase, Rig, Target, cpu_targets};
+#[cfg(feature = "sycl")]
+pub use sycl::{sycl_precompile, sycl_targets};

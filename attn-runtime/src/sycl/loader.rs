@@ -60,6 +60,10 @@ impl Card {
 
     /// `library` gives a shared library that has the symbol, if none is loaded yet.
     pub fn kernel<L: AsRef<[u8]>>(&self, symbol: &str, library: impl FnOnce() -> Result<L>) -> Result<Kernel> {
+        #[cfg(feature = "jit")]
+        if self.deferred.is_some() {
+            fail!(Unavailable, "{symbol} is deferred");
+        }
         let ready = || self.ready.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(&kernel) = ready().get(symbol) {
             return Ok(kernel);

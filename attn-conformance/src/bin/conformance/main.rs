@@ -77,10 +77,7 @@ fn on_chosen_device(cli: &Cli) -> Result<ExitCode> {
         "cpu" => run(cli, name, (cpu_targets(), cpu_checks())),
         "cuda" => run(cli, name, cuda_suite().context("a GPU is required")?),
         #[cfg(feature = "sycl")]
-        "sycl" => {
-            use attnsmith::Implementation::{Auto, Portable};
-            run(cli, name, (Target::each(&attnsmith::Sycl::new(0)?, &[Auto, Portable]), checks()))
-        }
+        "sycl" => run(cli, name, sycl_suite(cli)?),
         #[cfg(feature = "npu")]
         "npu" | "npu-model" => run(cli, name, attn_conformance::npu_suite(name == "npu-model")?),
         _ => bail!("this program was built without a back end for `{name}`"),
@@ -104,6 +101,19 @@ fn cuda_suite() -> Result<Suite<attnsmith::Cuda>> {
 #[cfg(not(feature = "cuda"))]
 fn cuda_suite() -> Result<Suite<attnsmith::Cpu>> {
     bail!("this program was built without the `cuda` feature")
+}
+
+#[cfg(feature = "sycl")]
+fn sycl_suite(cli: &Cli) -> Result<Suite<attnsmith::Sycl>> {
+    fn pick<'a, T>(all: &'a [T], chosen: &[Named]) -> Vec<&'a T> {
+        chosen.iter().map(|&(position, _)| &all[position]).collect()
+    }
+    let (targets, checks) = (attn_conformance::sycl_targets()?, attn_conformance::checks());
+    if !cli.worker && !cli.list {
+        let (chosen_targets, chosen) = (choose_targets(cli, &targets)?, choose_checks(cli, &checks)?);
+        attn_conformance::sycl_precompile(&pick(&targets, &chosen_targets), &pick(&checks, &chosen))?;
+    }
+    Ok((targets, checks))
 }
 
 fn run<D: Device>(cli: &Cli, device_name: &str, (targets, checks): Suite<D>) -> Result<ExitCode> {
