@@ -17,6 +17,8 @@ use attn_judge::{cache, case, custom, data, features, host, image, judge, masks,
 pub use case::Case;
 #[cfg(feature = "cuda")]
 pub use checks::cuda_checks;
+#[cfg(feature = "npu")]
+pub use checks::npu::npu_suite;
 pub use checks::{Check, checks, cpu_checks};
 pub use rig::{LeftOut, Phase, Rig, Target, cpu_targets};
 #[cfg(feature = "sycl")]
