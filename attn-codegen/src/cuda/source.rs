@@ -257,8 +257,7 @@ impl Context {
         self.constants.extend([("STAGES", stages), ("HELD_DIM", held_dim)]);
         // The mixers have no registers to spare for the weights.
         self.products = Product::all(tiling, held_dim, false);
-        // The scorer, and each mixer.
-        self.registers = Some(Registers { producer: 184, consumer: 160 });
+        self.constants.extend([("SCORER_REGISTERS", 184), ("MIXER_REGISTERS", 160)]);
     }
 
     fn add_hopper(&mut self, tiling: &Tiling, hopper: Hopper) {
