@@ -1,9 +1,12 @@
 //! Generated CUDA. The snapshots hold the fragments that change with the key; `cargo xtask cuda` compiles the whole.
 
+mod backward;
+mod caches;
+
 use std::fmt::Write;
 use std::sync::Arc;
 
-use attn_codegen::cuda::{Kernel, kernels, tilings};
+use attn_codegen::cuda::{Kernel, kernels, launches, tilings};
 use attn_spec::cuda::{Family, PANEL, SHARED_SM86, SHARED_SM90};
 use attn_spec::{DType, Features, Key, Param, ParamKind, Variant};
 
@@ -23,6 +26,13 @@ fn fragments(kernel: &Kernel, names: &[&str]) -> String {
     let found: Vec<&str> = kernel.fragments().filter(|(name, _)| names.contains(name)).map(|(_, text)| text).collect();
     assert_eq!(found.len(), names.len());
     found.concat()
+}
+
+/// A line that names each tensor-core kernel's tile and shared memory.
+fn tiles(key: &Key) -> String {
+    let tiled = launches(key).into_iter().filter(|launch| launch.family != Family::Simple);
+    let tiles = tiled.map(|l| format!("{:?} {}x{} in {}", l.family, l.rows, l.keys, l.shared_bytes));
+    format!("{key}: {}", tiles.collect::<Vec<_>>().join(", "))
 }
 
 #[test]
@@ -59,10 +69,7 @@ fn the_tilings() {
     let mut table = String::new();
     for dims in [[64, 64], [96, 96], [128, 128], [192, 128], [256, 256], [512, 512], [1024, 1024]] {
         for features in [Features::default(), causal(), additive()] {
-            let key = key(DType::Bf16, dims, features);
-            let tiles = kernels(&key).into_iter().map(|kernel| kernel.launch).filter(|l| l.family != Family::Simple);
-            let tiles = tiles.map(|l| format!("{:?} {}x{} in {}", l.family, l.rows, l.keys, l.shared_bytes));
-            writeln!(table, "{key}: {}", tiles.collect::<Vec<_>>().join(", ")).unwrap();
+            writeln!(table, "{}", tiles(&key(DType::Bf16, dims, features))).unwrap();
         }
     }
     insta::assert_snapshot!(table);
