@@ -57,9 +57,13 @@ pub fn check() -> Result<()> {
 
 /// Packages the crates and unpacks them. The result is the manifest's section that uses them in place of a registry's.
 fn unpack_crates(scratch: &Path) -> Result<String> {
-    let unpublished = ["xtask", "attn-python", "workspace-hack"].map(|name| format!("--exclude={name}"));
     let mut package = cargo("package --quiet --workspace --no-verify --allow-dirty");
-    run(package.args(unpublished).env("CARGO_TARGET_DIR", scratch.join("target")))?;
+    for entry in root().read_dir()? {
+        let manifest = fs::read_to_string(entry?.path().join("Cargo.toml")).unwrap_or_default();
+        let name = manifest.lines().find_map(|line| line.strip_prefix("name = \"")?.strip_suffix('"'));
+        package.args(name.filter(|_| manifest.contains("\npublish = false")).map(|name| format!("--exclude={name}")));
+    }
+    run(package.env("CARGO_TARGET_DIR", scratch.join("target")))?;
     let mut patches = "[patch.crates-io]\n".to_owned();
     for entry in scratch.join("target/package").read_dir()? {
         let (archive, ending) = (entry?, format!("-{VERSION}.crate"));
