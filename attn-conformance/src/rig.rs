@@ -26,7 +26,6 @@ pub struct Target<D> {
     pub device: D,
     /// A case that it may refuse, and does, runs with `Auto` instead.
     pub implementation: Implementation,
-    /// Cases with more multiplications than this are left to the other targets, unless a check has no smaller one.
     pub(crate) max_work: usize,
     pub(crate) serves: fn(&Case) -> bool,
 }
@@ -45,6 +44,11 @@ impl<D> Target<D> {
     /// A target that runs every case.
     pub fn new(name: &str, device: D, implementation: Implementation) -> Self {
         Self { name: name.to_owned(), device, implementation, max_work: usize::MAX, serves: |_| true }
+    }
+
+    /// Leaves the cases with more multiplications to the other targets, but for each check's smallest.
+    pub fn up_to(self, work: usize) -> Self {
+        Self { max_work: self.max_work.min(work), ..self }
     }
 
     /// Leaves out the other cases, which its device refuses by design.
@@ -67,8 +71,7 @@ pub fn cpu_targets() -> Vec<Target<Cpu>> {
         let name = device.name().trim_start_matches("cpu (").split([')', ',']).next().unwrap_or_default().to_owned();
         Target::new(&name, device, Implementation::Auto)
     };
-    let reference =
-        Target { max_work: CPU_REFERENCE_WORK, ..Target::new("reference", Cpu::new(), Implementation::Reference) };
+    let reference = Target::new("reference", Cpu::new(), Implementation::Reference).up_to(CPU_REFERENCE_WORK);
     Cpu::paths().into_iter().rev().map(path).chain([reference]).collect()
 }
 
