@@ -1,6 +1,6 @@
 //! The built-in key table against `specs/`, and what a miss says.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use attn_codegen::Spec;
 use attnsmith::__private::runtime::table::{Absent, Table};
@@ -27,25 +27,27 @@ fn table() -> Table {
 
 #[test]
 fn each_key_of_the_shipped_specs_is_a_row_exactly_when_its_feature_is_on() {
-    let features = [
-        (64, cfg!(feature = "hdim64")),
-        (96, cfg!(feature = "hdim96")),
-        (128, cfg!(feature = "hdim128")),
-        (192, cfg!(feature = "hdim192")),
-        (256, cfg!(feature = "hdim256")),
-        (512, cfg!(feature = "hdim512")),
-        (1024, cfg!(feature = "hdim1024")),
-    ];
+    macro_rules! states {
+        ($($name:literal)*) => { HashMap::from([$(($name, cfg!(feature = $name))),*]) };
+    }
+    let is_on =
+        states!("hdim64" "hdim96" "hdim128" "hdim192" "hdim256" "hdim512" "hdim1024" "backward" "quant" "mla" "sparse");
     let (kernels, mut keys) = (Kernels::builtin(), HashSet::new());
     for file in std::fs::read_dir("specs").unwrap() {
         let spec = Spec::read(&file.unwrap().path()).unwrap();
         for key in spec.keys() {
-            let (_, is_on) = features.into_iter().find(|(dim, _)| *dim == key.qk_dim).expect("each dim has a feature");
-            let specs = if is_on {
+            let needed = [
+                Some(if key.storage.latent { "mla".to_owned() } else { format!("hdim{}", key.qk_dim) }),
+                (key.backward || key.variant.features.dropout).then(|| "backward".into()),
+                key.quant.map(|_| "quant".into()),
+                key.storage.sparse.then(|| "sparse".into()),
+            ];
+            let missing = needed.into_iter().flatten().find(|feature| !is_on[&**feature]);
+            let specs = if missing.is_none() {
                 kernels.table().rows().find(|(known, _)| **known == key).unwrap().1.specs
             } else {
                 let (_, absent) = kernels.table().absent().find(|(known, _)| *known == key).unwrap();
-                assert_eq!(absent.feature, format!("hdim{}", key.qk_dim));
+                assert_eq!(Some(absent.feature), missing.as_deref());
                 absent.specs
             };
             assert!(specs.contains(&spec.name()), "{key}: {specs:?}");

@@ -3,7 +3,8 @@
 //! Q and K are zero and V is the identity, so a row of the output is that query's weights.
 
 use attnsmith::{
-    Cpu, Element, ErrorKind, Kernels, Layout, Options, Outputs, Result, Tensor, View, Workspace, f16, specs,
+    Cpu, E4M3, Element, ErrorKind, Gradients, Kernels, Layout, Options, Outputs, QkQuant, Result, Saved, Tensor, View,
+    Workspace, f16, specs,
 };
 
 attnsmith::attention! {
@@ -31,6 +32,23 @@ attnsmith::attention! {
     mask_mode: [none, key_padding, boolean],
     true_hides: true,
 }
+
+attnsmith::attention! {
+    name: cached,
+    dtype: f32,
+    head_dim: 4,
+    layout: TND,
+    paged: true,
+    kv_dtype: e4m3,
+    sparse: [false, true],
+    tree_mask: [false, true],
+}
+
+attnsmith::attention! { name: absorbed, dtype: f32, head_dim: 6, v_dim: 4, latent: true }
+
+attnsmith::attention! { name: eight_bit, dtype: f32, head_dim: 4, qk_quant: per_warp }
+
+attnsmith::attention! { name: trained, dtype: f32, head_dim: 4, score: 3 * score, dropout: [false, true], backward: true }
 
 macro_rules! banded {
     ($name:ident, $dtype:ty, $width:expr) => {
@@ -127,6 +145,71 @@ fn a_call_outside_the_spec_is_refused_with_the_line_to_change() {
         let error = choices::forward(&Cpu::new(), &options, &inputs).unwrap_err();
         assert!(error.kind() == ErrorKind::Invalid && error.to_string().contains(message), "{message}: {error}");
     }
+}
+
+#[test]
+fn pages_scales_lists_and_trees_reach_the_kernel() {
+    let (keys, values) = ([E4M3::default(); 16], IDENTITY.map(E4M3::from_f32));
+    let inputs = cached::Inputs {
+        q: view(&ZEROS, &[2, 1, 4]),
+        k: view(&keys, &[2, 2, 1, 4]),
+        v: view(&values, &[2, 2, 1, 4]),
+        q_offsets: view(&[0, 2], &[2]),
+        kv_scales: Some([view(&[1.0], &[1]), view(&[6.0], &[1])]),
+        kv_lens: view(&[3], &[1]),
+        page_table: view(&[1, 0], &[1, 2]),
+        indices: None,
+        tree_mask: None,
+    };
+    let run = |inputs| cached::forward(&Cpu::new(), &cached::options(), &inputs);
+    // The keys are in slots 2, 3 and 0.
+    assert_last_row(run(inputs.clone()), [2.0, 0.0, 2.0, 2.0]);
+    assert_last_row(
+        run(cached::Inputs { indices: Some(view(&[0, -1, -1, 1], &[2, 2])), ..inputs }),
+        [0.0, 0.0, 0.0, 6.0],
+    );
+    let siblings = Some(view(&[true, false, false, true], &[1, 2, 2]));
+    assert_last_row(run(cached::Inputs { tree_mask: siblings, kv_scales: None, ..inputs }), [0.5, 0.0, 0.5, 0.0]);
+}
+
+#[test]
+fn a_latent_cache_is_one_tensor_or_two() {
+    let q = view(&[0.0, 0.0, 0.0, 0.0, 0.0, 1.0], &[1, 1, 1, 6]);
+    let options = absorbed::options().scale(3f32.ln());
+    let run = |k, k_rotary| absorbed::forward(&Cpu::new(), &options, &absorbed::Inputs { q, k, k_rotary });
+    let joined = view(&[1., 0., 0., 0., 9., 0., 0., 1., 0., 0., 9., 1.], &[1, 1, 2, 6]);
+    assert_last_row(run(joined, None), [0.25, 0.75, 0.0, 0.0]);
+    let rotary = view(&[9.0, 0.0, 9.0, 1.0], &[1, 1, 2, 2]);
+    assert_last_row(run(view(&IDENTITY, &[1, 1, 2, 4]), Some(rotary)), [0.25, 0.75, 0.0, 0.0]);
+}
+
+#[test]
+fn a_spec_fixes_its_arithmetic() {
+    let [q, k, v] = qkv(&[1, 1, 4, 4]);
+    let plan = |options: Options| eight_bit::Plan::new(&Cpu::new(), &options, &eight_bit::Inputs { q, k, v });
+    assert!(plan(eight_bit::options()).unwrap().explain().contains("int8_per_warp"));
+    for other in [None, Some(QkQuant::PerBlock)] {
+        let error = plan(Options::new().qk_quant(other)).unwrap_err();
+        assert!(error.to_string().contains("the spec `eight_bit` doesn't list this `qk_quant`"), "{error}");
+    }
+    let error = choices::forward(&Cpu::new(), &choices::options().window_left(1).dropout(0.5), &plain_choices());
+    assert!(error.unwrap_err().to_string().contains("give the spec `dropout = [false, true]`"));
+}
+
+#[test]
+fn a_spec_for_training_has_dropout_and_the_gradient_of_its_score() {
+    let (cpu, identity) = (Cpu::new(), view(&IDENTITY, &[1, 1, 4, 4]));
+    let inputs = trained::Inputs { q: view(&ZEROS, &[1, 1, 1, 4]), k: identity, v: identity, rng: None };
+    let seeded = trained::Inputs { rng: Some(view(&[1, 0], &[2])), ..inputs };
+    assert_last_row(trained::forward(&cpu, &trained::options().dropout(1.0), &seeded), [0.0; 4]);
+
+    let (plan, lse) = (trained::plan_backward(&cpu, &trained::options().scale(1.0), &inputs).unwrap(), [4f32.ln()]);
+    let saved = Saved::new(view(&[0.25; 4], &[1, 1, 1, 4]), view(&lse, &[1, 1, 1]), view(&IDENTITY, &[1, 1, 1, 4]));
+    let [mut q, mut k, mut v] = [1, 4, 4].map(|rows| Tensor::zeros(&cpu, &[1, 1, rows, 4]).unwrap());
+    let (gradients, bytes) = (Gradients::new(q.view_mut(), k.view_mut(), v.view_mut()), plan.workspace_bytes());
+    plan.run(&cpu, &inputs.untyped(), &saved, gradients, &mut Workspace::new(&cpu, bytes).unwrap()).unwrap();
+    // The loss is the first of four equal weights, and the score has slope 3.
+    assert_last_row(Ok(q), [3.0, -1.0, -1.0, -1.0].map(|share| 3.0 * share / 16.0));
 }
 
 #[test]

@@ -1,8 +1,10 @@
 //! What the safe API accepts and refuses.
 
+mod caches;
 mod packing;
 mod planning;
 mod running;
+mod training;
 mod views;
 
 use std::fmt::Debug;
@@ -11,8 +13,18 @@ use attnsmith::{Cpu, Element, ErrorKind, Inputs, Kernels, Options, Plan, Result,
 
 #[track_caller]
 fn assert_invalid(result: Result<impl Debug>, words: &[&str]) {
+    assert_refused(ErrorKind::Invalid, result, words);
+}
+
+#[track_caller]
+fn assert_unsupported(result: Result<impl Debug>, words: &[&str]) {
+    assert_refused(ErrorKind::Unsupported, result, words);
+}
+
+#[track_caller]
+fn assert_refused(kind: ErrorKind, result: Result<impl Debug>, words: &[&str]) {
     let error = result.unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Invalid, "{error}");
+    assert_eq!(error.kind(), kind, "{error}");
     assert!(words.iter().all(|word| error.to_string().contains(word)), "expected {words:?} in: {error}");
 }
 

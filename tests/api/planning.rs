@@ -1,4 +1,4 @@
-use attnsmith::{Align, ErrorKind, Inputs, Layout, Options, alibi_slopes, f16};
+use attnsmith::{Align, DType, ErrorKind, Inputs, Layout, Options, QkQuant, alibi_slopes, f16};
 
 use crate::{Qkv, assert_invalid, list, plan, zeros};
 
@@ -44,6 +44,9 @@ fn options_must_be_in_range() {
     [0.0, -1.0, f32::NAN, f32::INFINITY].into_iter().for_each(|cap| refused(Options::new().softcap(cap), "`softcap`"));
     refused(Options::new().align(Align::Offset(i32::MIN)), "`align`");
     refused(Options::new().true_hides(true), "`true_hides`");
+    refused(Options::new().key_mass(0), "`key_mass` is 0");
+    refused(Options::new().smooth_k(false), "`smooth_k` belongs to 8-bit attention");
+    refused(Options::new().qk_quant(QkQuant::PerWarp).pv_dtype(DType::Bf16), "f16 or e4m3");
 }
 
 #[test]

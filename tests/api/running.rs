@@ -46,6 +46,7 @@ fn outputs_must_be_those_planned_for() {
     let qkv = Qkv::bnsd();
     let [plain, with_probs] = [false, true].map(|on| plan(&Options::new().return_probs(on), &qkv.inputs()).unwrap());
     let (inputs, mut out) = (qkv.inputs(), zeros::<f32>(&[2, 4, 3, 8]));
+    let with_mass = plan(&Options::new().key_mass(2), &inputs).unwrap();
     let refused = |plan, outputs: Outputs<'_, Cpu>, words| assert_invalid(run(plan, &inputs, outputs), words);
     refused(&plain, Outputs::new(zeros::<f32>(&[2, 3, 4, 8]).view_mut()), &["`out`", "[2, 4, 3, 8]"]);
     refused(&plain, Outputs::new(zeros::<f16>(&[2, 4, 3, 8]).view_mut()), &["`out` is f16"]);
@@ -53,6 +54,9 @@ fn outputs_must_be_those_planned_for() {
     refused(&plain, Outputs::new(out.view_mut()).lse(zeros(&[2, 4]).view_mut()), &["`lse`", "[2, 4, 3]"]);
     refused(&plain, Outputs::new(out.view_mut()).probs(zeros(&[2, 4, 3, 5]).view_mut()), &["`return_probs`"]);
     refused(&with_probs, Outputs::new(out.view_mut()), &["need `probs`"]);
+    refused(&with_mass, Outputs::new(out.view_mut()), &["need `key_mass`"]);
+    refused(&with_mass, Outputs::new(out.view_mut()).key_mass(zeros(&[2, 4, 5]).view_mut()), &["[2, 2, 5]"]);
+    refused(&plain, Outputs::new(out.view_mut()).key_mass(zeros(&[2, 2, 5]).view_mut()), &["plan with `key_mass`"]);
 }
 
 #[test]

@@ -17,4 +17,6 @@ attnsmith::attention! { name: no_dim, dtype: f16 }
 
 attnsmith::include_spec!(specs / llama);
 
+attnsmith::attention! { name: no_gradient, dtype: f16, head_dim: 64, paged: true, backward: true }
+
 fn main() {}

@@ -47,6 +47,26 @@ fn habits_of_editors_and_people_give_the_same_spec() {
     }
 }
 
+#[test]
+fn caches_and_arithmetic_can_be_named_as_torch_names_them() {
+    for (plain, other) in [
+        ("kv_dtype = 'e4m3'", "KV-dtype = 'float8_e4m3fn'"),
+        ("kv_dtype = ['same', 'e5m2']", "kv_dtype = ['FP8_E5M2', 'Same']"),
+        ("qk_quant = 'per_warp'", "qk_quant = 'Per-Warp'\npv_dtype = 'float16'"),
+        ("", "paged = false\nkv_dtype = 'same'\nsparse = false\ndropout = false\nbackward = false"),
+    ] {
+        assert_eq!(spec_with(plain), spec_with(other), "{other}");
+    }
+}
+
+#[test]
+fn a_spec_for_training_has_the_keys_of_both_passes() {
+    let mut names: Vec<_> =
+        spec_with("backward = true\ndropout = [false, true]").keys().iter().map(ToString::to_string).collect();
+    names.sort();
+    assert_eq!(names, ["bf16 d64", "bf16 d64 backward", "bf16 d64 dropout", "bf16 d64 dropout backward"]);
+}
+
 proptest! {
     #![proptest_config(seeded(32))]
 
@@ -81,6 +101,14 @@ fn a_mistake_has_its_line_its_column_and_a_fix() {
         ("kv_dtype = \"int8\"", "5:12", "expected e4m3, e5m2, or `same`"),
         ("backward = true\npaged = [false, true]", "5:12", "no kernel with both `backward` and `paged`"),
         ("backward = true\nqk_quant = \"per_warp\"", "5:12", "no kernel with both `backward` and `qk_quant`"),
+        ("backward = true\nsparse = true", "5:12", "no kernel with both `backward` and `sparse`"),
+        ("backward = true\nlatent = true", "5:12", "no kernel with both `backward` and `latent`"),
+        ("backward = true\nkv_dtype = \"e5m2\"", "5:12", "no kernel with both `backward` and `kv_dtype`"),
+        ("dropout = true\npaged = true", "5:11", "no kernel with both `dropout` and `paged`"),
+        ("qk_quant = \"per_warp\"\nsparse = true", "5:12", "no kernel with both `qk_quant` and `sparse`"),
+        ("dropout = 0.1", "5:11", "expected `true` or `false`"),
+        ("paged = 16", "5:9", "expected `true` or `false`"),
+        ("pv_accum = \"single\"", "5:12", "`pv_accum` belongs to 8-bit attention"),
         ("v_dim = 512\nlatent = true", "5:9", "`v_dim` can't exceed `head_dim`"),
         ("mask = \"q_pos >= kv_poss\"", "5:18", "did you mean `kv_pos`?"),
         ("mask = '''\r\nlet a = 1;\r\nq_pos > b'''", "7:9", "unknown name `b`"),

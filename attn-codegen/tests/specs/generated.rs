@@ -44,6 +44,12 @@ fn several_types_and_optional_tensors() {
 }
 
 #[test]
+fn paged_latent_cache() {
+    let lines = "v_dim = 32\nlayout = 'TND'\npaged = true\nlatent = true\nsparse = true\nkv_dtype = 'e4m3'";
+    insta::assert_snapshot!(wrapper_and_rows(&spec_with(lines)));
+}
+
+#[test]
 fn a_macro_and_a_file_give_identical_code() {
     let tokens = quote! {
         name: mine, dtype: bf16, head_dim: 64, v_dim: 32, layout: tnd, gqa: 2, causal: [false, true],

@@ -1,6 +1,7 @@
 //! From a spec's text to generated Rust.
 
 mod build_script;
+mod derivatives;
 mod expressions;
 mod files;
 mod generated;
