@@ -10,7 +10,7 @@ from plain import plain
 
 from attnsmith import _op, attention
 from attnsmith._schema import AT
-from attnsmith.distributed import ring_attention, shard, unshard
+from attnsmith.distributed import _pieces, ring_attention, shard, unshard
 
 
 def draw(length, layout="BNSD", dtype=torch.float32):
@@ -66,22 +66,35 @@ def check_dropout(length=48):
         assert_close(found, whole)
 
 
-def check_balance(length):
-    """Counts the pairs of a query and a key in the calls that this rank makes."""
+def pairs_in(args):
+    """Of a query and a key, in one call."""
+    if args[AT["indices"]] is not None:
+        return int((args[AT["indices"]][0] >= 0).sum())
+    pairs = torch.ones(args[AT["q"]].size(2), args[AT["k"]].size(2), dtype=torch.int64)
+    return int((pairs.tril(args[AT["align_offset"]]) if args[AT["causal"]] else pairs).sum())
+
+
+def check_balance(length, **options):
+    """Returns the work of all ranks together."""
     with mock.patch.object(_op, "run", wraps=_op.run) as run:
-        ring_attention(*(shard(tensor, 2) for tensor in draw(length)[:3]), causal=True)
+        ring_attention(*(shard(tensor, 2) for tensor in draw(length)[:3]), causal=True, **options)
     work = torch.zeros(dist.get_world_size(), dtype=torch.int64)
-    for (args,), _ in run.call_args_list:
-        pairs = torch.ones(args[AT["q"]].size(2), args[AT["k"]].size(2), dtype=torch.int64)
-        work[dist.get_rank()] += (pairs.tril(args[AT["align_offset"]]) if args[AT["causal"]] else pairs).sum()
+    work[dist.get_rank()] = sum(pairs_in(args) for (args,), _ in run.call_args_list)
     dist.all_reduce(work)
-    assert work.sum() == length * (length + 1) // 2 and work.max() < 1.05 * work.min()
+    assert work.max() < 1.05 * work.min()
+    return work.sum()
+
+
+def earlier_keys(length, top_k):
+    """Lists as a causal indexer gives them."""
+    scores, keys = torch.rand(length, length).add_(1).tril().topk(top_k)
+    return keys.masked_fill(scores == 0, -1).expand(2, -1, -1)
 
 
 def check_refusals():
     q, k, v, _ = (shard(tensor, 2) for tensor in draw(40))
     with pytest.raises(ValueError, match="the ranks hold"):
-        ring_attention(q[:, :, : dist.get_rank()], k, v)
+        ring_attention(q[:, :, : 3 * dist.get_rank()], k, v)
     with pytest.raises(ValueError, match="the share of rank"):
         ring_attention(q, k, v, length=80)
     with pytest.raises(ValueError, match="head dim"):
@@ -103,8 +116,10 @@ if __name__ == "__main__":
     check_both_passes(50, dtype=torch.bfloat16, causal=True)
     check_both_passes(31, group=dist.new_subgroups(dist.get_world_size() // 2)[0], causal=True)
     check_sparse(101, [], 1, latent=True, causal=True)
-    check_sparse(70, [2], 4, latent=False, window_left=30)
+    with mock.patch.object(_pieces, "LEAST_BAND", 3):
+        check_sparse(70, [2], 4, latent=False, window_left=30)
     check_dropout()
-    check_balance(509)
+    assert check_balance(509) == 509 * 510 // 2
+    assert check_balance(1021, indices=shard(earlier_keys(1021, 8), 1)) == 1021 * 8 - 8 * 7 // 2
     print(f"rank {dist.get_rank()} passed")
     dist.destroy_process_group()

@@ -10,6 +10,10 @@ from attnsmith.distributed._split import token_count
 
 Splits = list[tuple[range, range]]
 
+# A sparse call's lists are padded to its longest, and the share of each rank's keys drifts along a chunk. So a chunk's
+# queries go in several bands, each with enough rows to fill a GPU.
+BANDS, LEAST_BAND = 8, 512
+
 
 class Reach(NamedTuple):
     """The most keys before and after a query that it sees, where there is a limit."""
@@ -60,11 +64,12 @@ class SparseLists:
         self.rows = row[positions].gather(-1, order)
         self.starts = torch.searchsorted(holders, sources.expand(*holders.shape[:-1], -1).contiguous())
         self.splits, self.rank = splits, rank
-        # For each chunk of queries, its longest list for each source. Reading them waits for the device.
+        # For each band of queries, its longest list for each source. Reading them waits for the device.
         counts = self.starts.diff()
         self.widths = [
-            (rows, counts.narrow(1, rows.start, len(rows)).flatten(0, -2).amax(0).tolist())
+            (band, counts.narrow(1, band.start, len(band)).flatten(0, -2).amax(0).tolist())
             for rows, _ in _rows(splits[rank])
+            for band in _bands(rows)
         ]
 
     def pieces(self, source: int) -> Iterator[Piece]:
@@ -77,6 +82,11 @@ class SparseLists:
             listed = rows.gather(-1, entries.clamp(max=rows.size(-1) - 1))
             indices = listed.masked_fill(entries >= starts[..., source + 1, None], -1)
             yield Piece(queries, range(token_count(self.splits[source])), {"indices": indices})
+
+
+def _bands(rows: range) -> list[range]:
+    count = min(BANDS, max(1, len(rows) // LEAST_BAND))
+    return [rows[len(rows) * band // count : len(rows) * (band + 1) // count] for band in range(count)]
 
 
 def _visible(indices: Tensor, block: int, splits: Splits, rank: int, reach: Reach) -> Tensor:
