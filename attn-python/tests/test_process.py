@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from plain import check
+from plain import check, paged
 
 import attnsmith
-from attnsmith import _host, attention
+from attnsmith import _host, _warm, attention
 
 
 def test_threads_call_at_once(draw):
@@ -58,6 +58,40 @@ def test_warm_chooses_the_kernels_of_real_calls(draw, device, capsys):
         attention(*draw(3, 2, 4, 300, 64, dtype=torch.bfloat16), **variant)
         used.append(attnsmith.explain())
     assert warmed == used
+
+
+@pytest.mark.parametrize("kind", ["paged", "fp8", "latent", "two tensors", "sparse", "tree"])
+def test_warm_covers_decoding_and_prefill_over_caches(draw, device, monkeypatch, kind):
+    warmed = set()
+    monkeypatch.setattr(
+        _warm, "attention", lambda *qkv, **options: (attention(*qkv, **options), warmed.add(attnsmith.explain()))[0]
+    )
+    kv_dtype = torch.float8_e4m3fn if kind == "fp8" else torch.bfloat16
+    table, k, v = paged(16, *draw(2, 2, 128, 1, 128, dtype=kv_dtype))
+    dims, kv = ((128, 64), [k]) if kind in ("latent", "two tensors") else (128, [k, v])
+    if kind == "two tensors":
+        kv = [k[..., :64]]
+    for q_len in (3, 100):
+        extra = {
+            "latent": {"v_dim": 64},
+            "two tensors": {"k_rotary": k[..., 64:]},
+            "sparse": {"indices": torch.arange(5, device=device).expand(2, q_len, 5)},
+            "tree": {"tree_mask": torch.ones(2, q_len, q_len, dtype=torch.bool, device=device)},
+        }
+        variant = {"layout": "BSND", "page_table": table, "kv_lens": table.new_full((2,), 128)} | extra.get(kind, {})
+        if not warmed:
+            attnsmith.warm([dims], variants=[variant], kv_dtype=kv_dtype, device=device, progress=False)
+        attention(draw(2, q_len, 4, 128, dtype=torch.bfloat16), *kv, **variant)
+        assert attnsmith.explain() in warmed
+
+
+@pytest.mark.cpu_only
+@torch.no_grad()
+def test_warm_runs_the_backward_pass_and_draws_no_random_numbers():
+    state = torch.get_rng_state()
+    variants = [{"layout": "TND", "dropout": 0.1}]
+    (kernel,) = attnsmith.warm([64], variants=variants, backward=True, device="cpu", progress=False)
+    assert "backward" in kernel and torch.equal(state, torch.get_rng_state())
 
 
 def test_a_slow_compile_is_reported_once(monkeypatch, caplog):
