@@ -160,13 +160,17 @@ def test_flash_attn_with_kvcache_without_new_keys(draw, ints):
         ({"cache_seqlens": torch.tensor([0, -1])}, r"kv_lens\[1\] is -1"),
         ({"cache_seqlens": None}, "need `cache_seqlens`"),
         ({"v": None}, "go together"),
+        ({"q": torch.ones(2, 1, 3, 8)}, "multiple of the cache's 2 heads"),
+        ({"q": torch.ones(2, 1, 2, 8).half()}, "must be alike"),
+        ({"cache_leftpad": torch.zeros(3).int()}, r"must be \[2\]"),
         ({"block_table": torch.zeros(2, 1).int(), "cache_batch_idx": torch.arange(2)}, "pass only one"),
     ],
 )
 def test_a_refused_flash_attn_with_kvcache_changes_nothing(draw, options, message):
     q, caches = draw(2, 1, 2, 8), torch.zeros(2, 2, 8, 2, 8)
     with pytest.raises(ValueError, match=message):
-        flash_attn_with_kvcache(q, *caches, **{"k": q, "v": q, "cache_seqlens": 0} | options)
+        arguments = {"q": q, "k_cache": caches[0], "v_cache": caches[1], "k": q, "v": q, "cache_seqlens": 0}
+        flash_attn_with_kvcache(**arguments | options)
     assert not caches.any()
 
 

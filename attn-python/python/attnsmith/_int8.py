@@ -13,7 +13,9 @@ from attnsmith._route import constant_result, is_recorded
 MAX_HEAD_DIM = 256
 LAYOUTS = {"HND": "BNSD", "NHD": "BSND"}
 # SageAttention's names. Its f16 sums trade accuracy for speed on consumer cards; these are all summed in f32.
-ACCUMULATIONS = {"fp32": "single", "fp16": "single"} | dict.fromkeys(["fp32+fp32", "fp16+fp32", "fp32+fp16"], "two_level")
+ACCUMULATIONS = {"fp32": "single", "fp16": "single"} | dict.fromkeys(
+    ["fp32+fp32", "fp16+fp32", "fp32+fp16"], "two_level"
+)
 GRANULARITIES = ("per_block", "per_warp", "per_thread")
 
 

@@ -45,8 +45,15 @@ def flash_attn_with_kvcache(
     refused = [] if k is None else [tensor for tensor in floats if is_recorded(tensor)]
     if refused:
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes = (_detach(tensor) for tensor in floats)
-    batch, q_len, _, _ = require_axes("q", q, "batch", "q_len", "heads", "dim")
-    _, page_size, _, _ = require_axes("k_cache", k_cache, "batch", "kv_len", "kv_heads", "dim")
+    batch, q_len, heads, dim = require_axes("q", q, "batch", "q_len", "heads", "dim")
+    _, page_size, kv_heads, k_dim = require_axes("k_cache", k_cache, "batch", "kv_len", "kv_heads", "dim")
+    # Attention checks these too, but only once the cache has been written.
+    if dim != k_dim or kv_heads == 0 or heads % kv_heads:
+        raise ValueError(
+            f"`q` has {heads} heads of {dim} channels, but it needs a multiple of the cache's {kv_heads} heads of {k_dim}"
+        )
+    if isinstance(k, Tensor) and k.dtype != q.dtype:
+        raise ValueError(f"`q` is {q.dtype} and `k` is {k.dtype}, but they must be alike")
     options = variant(q, None, softmax_scale, causal, window_size, softcap, alibi_slopes)
     table = _page_table(block_table, cache_batch_idx)
     if table is None and k_cache.size(0) > batch:
@@ -54,6 +61,10 @@ def flash_attn_with_kvcache(
     room = page_size if table is None else page_size * require_axes("block_table", table, "batch", "max_pages")[1]
     new = _new_tokens(batch, k, v, rotary_cos, rotary_sin, cache_seqlens)
     lens = _lengths(q, room if cache_seqlens is None else cache_seqlens, new, room)
+    if cache_leftpad is not None:
+        if require_axes("cache_leftpad", cache_leftpad, "batch") != (batch,):
+            raise ValueError(f"`cache_leftpad` has shape {list(cache_leftpad.shape)}, but it must be [{batch}]")
+        options["key_padding"] = torch.arange(room, device=q.device) >= cache_leftpad[:, None]
     if k is not None and v is not None:
         slots, positions = steps.locate(k_cache, lens, batch * new, table)
         rope, turned = None, None
@@ -69,9 +80,6 @@ def flash_attn_with_kvcache(
         to = steps.Destination(k_cache, v_cache, slots)
         turned = steps.append(k.flatten(0, 1), v.flatten(0, 1), to, rope, turned)
         q = q if turned is None else turned.view(q.shape)
-    if cache_leftpad is not None:
-        require_axes("cache_leftpad", cache_leftpad, "batch")
-        options["key_padding"] = torch.arange(room, device=q.device) >= cache_leftpad[:, None]
     options |= {"layout": "BSND", "page_table": table, "kv_lens": lens, "invariant": num_splits > 0}
     result = attention(q, k_cache, v_cache, return_lse=return_softmax_lse, **options)
     results = [result[0], flash_lse(result[1])] if return_softmax_lse else [result]
