@@ -22,6 +22,10 @@ Rows = Iterator[tuple[str, Tensor]]
 RECENT = 32
 
 
+def default_text() -> str:
+    return " ".join((topics["objects"] + topics["execmodel"]).split())
+
+
 def caches(model: Any, ids: list[int], prompt: int) -> Rows:
     """The logits after a prompt. Attention is in bfloat16, and the FP8 scales are 1."""
     capacity = {"pages": 2 * len(ids) // 16 + 4, "max_len": len(ids), "max_tokens": len(ids)}
@@ -76,7 +80,7 @@ def main() -> None:
     cli.add_argument("--tokens", type=int, default=2048)
     cli.add_argument("--device", default="cpu")
     args = cli.parse_args()
-    text = args.text.read_text() if args.text else " ".join((topics["objects"] + topics["execmodel"]).split())
+    text = args.text.read_text() if args.text else default_text()
     tokenizer: Any = AutoTokenizer.from_pretrained(SMOLLM2)
     ids = tokenizer(text)["input_ids"]
     if not 12 * RECENT <= args.tokens <= len(ids):

@@ -10,6 +10,7 @@ import attnsmith
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.addoption("--slow", action="store_true", help="also compile with inductor, and fine-tune SmolLM2")
 
 
 def pytest_configure(config):
@@ -19,9 +20,11 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    other = {"cpu": "cuda_only", "cuda": "cpu_only"}[config.getoption("device")]
-    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other)])
-    items[:] = [item for item in items if not item.get_closest_marker(other)]
+    marks = ["cuda_only" if config.getoption("device") == "cpu" else "cpu_only"]
+    marks += [] if config.getoption("slow") else ["slow"]
+    left_out = [item for item in items if any(map(item.get_closest_marker, marks))]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session")

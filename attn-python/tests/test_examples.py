@@ -5,17 +5,13 @@ import copy
 import continuous_batching
 import mla
 import models
+import perplexity
 import pytest
 import torch
 import transformers as tf
 from paged_llama import SMOLLM2
 
 import attnsmith
-
-TEXT = (
-    "The lighthouse keeper climbed the stairs every evening, and from the top he could see the ferry turn for home. He "
-    "wrote the wind and the tide in a green book, trimmed the lamp, and waited for the fog that came most nights in May."
-)
 
 
 @pytest.fixture(scope="module")
@@ -44,20 +40,23 @@ def test_continuous_batching_of_smollm2(smollm2):
     assert_served_as_alone(smollm2, prompts, 8)
 
 
-@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+# torch's own products in bfloat16 take ten seconds on a CPU that has no instructions for them.
+@pytest.mark.parametrize(
+    ("dtype", "bound"), [(torch.float32, 1e-5), pytest.param(torch.bfloat16, 2e-2, marks=pytest.mark.cuda_only)]
+)
 def test_both_forms_of_mla_agree_with_transformers(device, dtype, bound):
     assert max(mla.errors(device, dtype).values()) < bound
 
 
-def loss_curve(model, implementation, batches, rate, autocast=False):
-    """Twenty steps of AdamW on a copy, whose parameters that require gradients are trained."""
+def loss_curve(model, implementation, batches, rate):
+    """Twenty steps of AdamW on a copy. A GPU computes in bfloat16."""
     model = copy.deepcopy(model).train()
     model.set_attn_implementation(implementation)
-    optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=rate, fused=True)
+    optimiser = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
     losses = []
     for step in range(20):
         ids = batches[step % len(batches)]
-        with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
+        with torch.autocast("cuda", torch.bfloat16, enabled=ids.is_cuda):
             loss = model(ids, labels=ids, use_cache=False).loss
         optimiser.zero_grad()
         loss.backward()
@@ -66,25 +65,24 @@ def loss_curve(model, implementation, batches, rate, autocast=False):
     return torch.tensor(losses)
 
 
+def assert_trains_as_with_sdpa(model, batches, rate, tolerance):
+    ours, sdpa = (loss_curve(model, name, batches, rate) for name in ("attnsmith", "sdpa"))
+    print(f"losses {sdpa[0]:.3f} to {sdpa[-1]:.3f}, largest difference {(ours - sdpa).abs().max():.1e}")
+    assert sdpa[-2:].sum() < sdpa[:2].sum() / 2
+    assert attnsmith.stats() == {"served": 20 * model.config.num_hidden_layers, "passed_on": {}}
+    torch.testing.assert_close(ours, sdpa, atol=tolerance, rtol=0)
+
+
+@pytest.mark.slow
 @pytest.mark.weights
 @pytest.mark.cpu_only
 def test_fine_tuning_smollm2_gives_sdpas_losses(smollm2):
-    # Every gradient passes through attention, and leaving the other weights alone takes a third of the time.
-    for name, parameter in smollm2.named_parameters():
-        parameter.requires_grad_("self_attn" in name)
-    batches = torch.tensor(tf.AutoTokenizer.from_pretrained(SMOLLM2)(TEXT)["input_ids"][:48]).view(2, 1, 24)
-    ours, sdpa = (loss_curve(smollm2, name, batches, 5e-5) for name in ("attnsmith", "sdpa"))
-    print(f"losses {sdpa[0]:.3f} to {sdpa[-1]:.3f}, largest difference {(ours - sdpa).abs().max():.1e}")
-    assert sdpa[-2:].sum() < sdpa[:2].sum() / 2 and attnsmith.stats() == {"served": 600, "passed_on": {}}
-    torch.testing.assert_close(ours, sdpa, atol=1e-3, rtol=0)
+    ids = tf.AutoTokenizer.from_pretrained(SMOLLM2)(perplexity.default_text())["input_ids"]
+    assert_trains_as_with_sdpa(smollm2, torch.tensor(ids[:192]).view(2, 1, 96), 1e-4, 1e-3)
 
 
-@pytest.mark.cuda_only
-def test_training_a_small_llama_in_bf16_gives_sdpas_losses(device):
+def test_training_a_small_llama_gives_sdpas_losses(device):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.05}
     model = tf.LlamaForCausalLM(tf.LlamaConfig(**models.DECODER | sizes)).to(device)
-    batches = torch.randint(2, 120, (2, 4, 300), device=device)
-    ours, sdpa = (loss_curve(model, name, batches, 1e-3, autocast=True) for name in ("attnsmith", "sdpa"))
-    print(f"losses {sdpa[0]:.3f} to {sdpa[-1]:.3f}, largest difference {(ours - sdpa).abs().max():.1e}")
-    assert sdpa[-2:].sum() < sdpa[:2].sum() / 2 and attnsmith.stats() == {"served": 40, "passed_on": {}}
-    torch.testing.assert_close(ours, sdpa, atol=1e-2, rtol=0)
+    rows, length, tolerance = (4, 300, 1e-2) if device.type == "cuda" else (1, 70, 1e-4)
+    assert_trains_as_with_sdpa(model, torch.randint(2, 120, (2, rows, length), device=device), 1e-3, tolerance)

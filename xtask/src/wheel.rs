@@ -10,6 +10,7 @@ use crate::lint::PYTHON_LIBRARIES;
 use crate::tools::{Python, output, root, run, target_dir};
 
 const PRINT_PACKAGES: &str = "import sysconfig; print(sysconfig.get_path('purelib'))";
+const PRINT_TRANSFORMERS: &str = "import importlib.metadata as m; print(m.version('transformers'))";
 
 pub fn check() -> Result<()> {
     let (tools, scratch) = (Python::with(&[&["pytest"][..], &PYTHON_LIBRARIES].concat())?, tempfile::tempdir()?);
@@ -31,6 +32,8 @@ pub fn check() -> Result<()> {
         python.current_dir(scratch).env_remove("PYTHONPATH").args(arguments);
         // Threads that spin make torch many times slower on a machine whose cores are shared.
         python.env("OMP_WAIT_POLICY", "passive");
+        // The tests start a dozen interpreters, and each would spend seconds compiling torch's modules again.
+        python.env_remove("PYTHONDONTWRITEBYTECODE").env("PYTHONPYCACHEPREFIX", scratch.join("bytecode"));
         python
     };
     // torch is gigabytes, so the new environment borrows the one that is already here.
@@ -38,11 +41,12 @@ pub fn check() -> Result<()> {
         (output(tools.interpreter().args(["-c", PRINT_PACKAGES]))?, output(&mut python(&["-c", PRINT_PACKAGES]))?);
     fs::write(Path::new(own.trim()).join("tools.pth"), borrowed)?;
     let install = || python(&["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-compile"]);
-    let pytest = |selection: &[&str]| {
-        run(python(&["-m", "pytest", "--quiet"]).arg(root().join("attn-python/tests")).args(selection))
-    };
+    let tests = root().join("attn-python/tests");
+    let pytest = |paths: &[&str]| run(python(&["-m", "pytest", "--quiet"]).args(paths.iter().map(|p| tests.join(p))));
     run(install().arg(&wheel))?;
-    pytest(&[])?;
+    pytest(&["."])?;
+    let version = || output(&mut python(&["-c", PRINT_TRANSFORMERS]));
+    let pinned = version()?;
     run(install().args(["--upgrade", "transformers"]))?;
-    pytest(&["-k", "test_transformers"])
+    if version()? == pinned { Ok(()) } else { pytest(&["test_transformers.py", "test_transformers_masks.py"]) }
 }
