@@ -4,11 +4,11 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use attnsmith::{
-    Cpu, DType, Device, ErrorKind, Implementation, Inputs, Kernels, Options, Outputs, Plan, Result, View, ViewMut,
-    Workspace,
+    Cpu, DType, Device, ErrorKind, Gradients, Implementation, Inputs, Kernels, Options, Outputs, Plan, QkQuant, Result,
+    Saved, Tensor, View, ViewMut, Workspace,
 };
 
-use crate::harness::{Case, Extras, TYPES, noise};
+use crate::harness::{Case, Extras, TYPES, floats, noise};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
@@ -78,6 +78,52 @@ fn results_do_not_depend_on_the_thread_count() {
             }
         }
     }
+}
+
+#[test]
+fn int8_results_do_not_depend_on_the_thread_count() {
+    let case = Case { dtype: DType::Bf16, causal: true, ..Case::ragged([6, 3], &[[70, 390], [0, 5], [1, 700]], 32) };
+    let extras = Extras { options: Options::new().qk_quant(QkQuant::PerThread), ..Extras::default() };
+    let qkv = case.qkv(&extras);
+    for cpu in Cpu::paths() {
+        let [one, many] = [1, 16].map(|threads| case.run(&cpu.clone().with_team(threads, at_once), &qkv, &extras));
+        assert!(one == many, "on {}", cpu.name());
+    }
+}
+
+/// Seven blocks of one KV head add to the same gradients of keys and values.
+#[test]
+fn gradients_do_not_depend_on_the_thread_count() -> Result<()> {
+    let (case, options) =
+        (Case { dtype: DType::Bf16, ..Case::new([3, 1], [270, 300], 32) }, Options::new().causal(true));
+    let qkv = case.qkv(&Extras::default());
+    let inputs = Inputs::new(qkv[0].view(), qkv[1].view(), qkv[2].view());
+    let gradients = |cpu: Cpu| {
+        let (forward, backward) = (
+            Kernels::builtin().plan(&cpu, &options, &inputs)?,
+            Kernels::builtin().plan_backward(&cpu, &options, &inputs)?,
+        );
+        let mut workspace = Workspace::new(&cpu, forward.workspace_bytes().max(backward.workspace_bytes()))?;
+        let ([mut out, ..], mut lse) = (case.qkv(&Extras::default()), Tensor::zeros(&cpu, forward.lse_shape())?);
+        forward.run(&cpu, &inputs, Outputs::new(out.view_mut()).lse(lse.view_mut()), &mut workspace)?;
+        let [mut q, mut k, mut v] = case.qkv(&Extras::default());
+        let saved = Saved::new(out.view(), lse.view(), qkv[0].view());
+        backward.run(
+            &cpu,
+            &inputs,
+            &saved,
+            Gradients::new(q.view_mut(), k.view_mut(), v.view_mut()),
+            &mut workspace,
+        )?;
+        Result::Ok([q, k, v].each_ref().map(floats))
+    };
+    for cpu in Cpu::paths() {
+        let expected = gradients(cpu.clone().with_team(1, in_turn))?;
+        for team in [in_turn, at_once] {
+            assert!(gradients(cpu.clone().with_team(16, team))? == expected, "on {}", cpu.name());
+        }
+    }
+    Ok(())
 }
 
 #[test]

@@ -61,8 +61,16 @@ per_isa! {
     /// `address` must be a writable row of as many elements as `totals`.
     pub unsafe fn write_row<V>(totals: &mut [f32], scaling: [f32; 2], dtype: DType, address: usize) {
         let (start, len) = (with_exposed_provenance_mut::<u8>(address), totals.len());
-        for total in &mut *totals {
-            *total = *total / scaling[0] * scaling[1];
+        if dtype == DType::F32 {
+            for total in &mut *totals {
+                *total = *total / scaling[0] * scaling[1];
+            }
+        } else {
+            // A second rounding is lost in the last, and divisions are slow.
+            let factor = scaling[1] / scaling[0];
+            for total in &mut *totals {
+                *total *= factor;
+            }
         }
         // SAFETY: this function's own conditions.
         unsafe {

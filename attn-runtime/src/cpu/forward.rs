@@ -233,8 +233,7 @@ impl<'a> Worker<'a> {
                         probs[seen.keys.clone()].copy_from_slice(&scores[..keys.len()]);
                     }
                     let (maxima, sums) = (&mut state.maxima[rows.clone()], &mut state.sums[rows.clone()]);
-                    let rescale =
-                        softmax::weigh(kernel.isa, scores, keys.len(), maxima, sums, mixer.method.is_in_pairs());
+                    let rescale = softmax::weigh(kernel.isa, scores, keys.len(), maxima, sums, kernel.is_coarse);
                     dropout.iter().for_each(|dropout| dropout.apply(&rows, &keys, scores));
                     scorer
                         .quantiser

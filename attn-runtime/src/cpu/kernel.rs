@@ -1,6 +1,6 @@
 //! What a plan fixes for the tiled kernels.
 
-use attn_spec::{Features, Key, Variant};
+use attn_spec::{DType, Features, Key, Variant};
 
 use super::loops::{BAND_ROWS, TILE_KEYS, Word};
 use super::modify::Modifier;
@@ -18,6 +18,8 @@ use crate::table::Table;
 pub struct Kernel {
     pub(super) isa: Isa,
     pub(super) loops: Chosen,
+    /// Whether the results have 16 bits or fewer of precision, so that the exponential may be a short one.
+    pub(super) is_coarse: bool,
     pub(super) score: Option<Modifier>,
     /// Only in the backward pass.
     pub(super) derivative: Option<Modifier>,
@@ -44,7 +46,8 @@ impl Kernel {
         let in_tiles = loops.packed[1].isa == Isa::Amx;
         let limits =
             if key.backward { backward::limits(problem, threads) } else { Limits::new(problem, threads, in_tiles) };
-        let mut kernel = Self { isa, loops, score, derivative, mask, rule, needs, limits, worker_bytes: 0 };
+        let is_coarse = shape.dtype != DType::F32 || key.quant.is_some();
+        let mut kernel = Self { isa, loops, is_coarse, score, derivative, mask, rule, needs, limits, worker_bytes: 0 };
         let workspace_bytes;
         [kernel.worker_bytes, workspace_bytes] =
             if key.backward { backward::bytes(&kernel, problem) } else { forward::bytes(&kernel, problem) };

@@ -23,11 +23,13 @@ pub const KEYS_AHEAD: usize = 16;
 pub const SCORE_STRIDE: usize = row_stride(TILE_KEYS);
 
 /// From one scratch row of `words` to the next. The spare cache line keeps a strip's rows in different cache sets.
+#[inline(always)]
 pub const fn row_stride(words: usize) -> usize {
     words.next_multiple_of(KEY_STEP) + MAX_LANES
 }
 
 /// From one panel of packed keys to the next, for each key in a panel.
+#[inline(always)]
 pub const fn panel_depth(words: usize) -> usize {
     words.next_multiple_of(MAX_LANES)
 }

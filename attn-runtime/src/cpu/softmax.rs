@@ -15,6 +15,8 @@ const NEGLIGIBLE: f32 = -70.0;
 
 /// A minimax fit of `2^x` on [-1/2, 1/2], from the highest power down, with a relative error of 2e-9.
 const EXP2: [f32; 7] = [1.535_334_4e-4, 1.339_887_4e-3, 9.618_438e-3, 5.550_332_4e-2, 2.402_264_8e-1, LN_2, 1.0];
+/// The same with an error of 3e-6, for weights of 16 bits.
+const COARSE_EXP2: [f32; 5] = [9.582_853e-3, 5.590_642_5e-2, 2.402_409_9e-1, 6.931_241_8e-1, 1.0];
 
 /// What is subtracted from a row's scores. With nothing visible yet, subtracting the maximum would give NaN.
 #[inline(always)]
@@ -29,22 +31,33 @@ pub fn shift(max: f32) -> f32 {
 #[inline(always)]
 pub unsafe fn exp<V: Vector>(x: V) -> V {
     // SAFETY: this function's own conditions.
+    unsafe { exp_by(x, EXP2) }
+}
+
+#[inline(always)]
+unsafe fn exp_by<V: Vector, const TERMS: usize>(x: V, fit: [f32; TERMS]) -> V {
+    // SAFETY: this function's own conditions.
     unsafe {
         let rounded = x.mul_add(V::splat(LOG2_E), V::splat(ROUNDER));
         let fraction = x.mul_add(V::splat(LOG2_E), V::splat(ROUNDER).sub(rounded));
-        let mut power = V::splat(EXP2[0]);
-        for &coefficient in &EXP2[1..] {
+        let mut power = V::splat(fit[0]);
+        for &coefficient in &fit[1..] {
             power = power.mul_add(fraction, V::splat(coefficient));
         }
         power.mul(rounded.shift_to_exponent()).zero_below(x, V::splat(NEGLIGIBLE))
     }
 }
 
-/// As [`exp`], with fewer digits if it is `coarse` and that is faster.
+/// As [`exp`], with five digits if it is `coarse`.
 #[inline(always)]
 unsafe fn weight<V: Vector>(x: V, coarse: bool) -> V {
     // SAFETY: the conditions are those of `exp`.
-    unsafe { if coarse && let Some(quick) = x.mul(V::splat(LOG2_E)).quick_exp2() { quick } else { exp(x) } }
+    unsafe {
+        if !coarse {
+            return exp(x);
+        }
+        if let Some(quick) = x.mul(V::splat(LOG2_E)).quick_exp2() { quick } else { exp_by(x, COARSE_EXP2) }
+    }
 }
 
 per_isa! {
@@ -53,7 +66,7 @@ per_isa! {
     ///
     /// The maximum is subtracted before the change of base, so that the lowest float is a score like any other.
     ///
-    /// Weights that are `coarse` will be rounded to `bf16`s, and need fewer digits.
+    /// Weights that are `coarse` serve results of 16 bits or fewer, and need fewer digits.
     ///
     /// # Safety
     /// Only the instruction set.

@@ -17,6 +17,8 @@ use crate::plan::Problem;
 
 /// With more rows than this to share a tile, packing it pays for itself.
 const MOST_DIRECT_ROWS: usize = 16;
+/// The same for AMX's tiles.
+const MOST_DIRECT_ROWS_BESIDE_TILES: usize = 6;
 
 /// The loops of one product.
 #[derive(Clone, Copy, Debug)]
@@ -38,7 +40,7 @@ impl Method {
         }
     }
 
-    pub fn is_in_pairs(self) -> bool {
+    fn is_in_pairs(self) -> bool {
         matches!(self, Self::Packed(loops) if loops.word == Word::Pair)
     }
 }
@@ -75,8 +77,9 @@ impl Chosen {
 
     /// For a tile that this many rows share.
     pub fn methods(&self, rows: usize) -> [Method; 2] {
+        let most = if self.packed[1].isa == Isa::Amx { MOST_DIRECT_ROWS_BESIDE_TILES } else { MOST_DIRECT_ROWS };
         match self.direct {
-            Some(direct) if rows <= MOST_DIRECT_ROWS => direct.map(Method::Direct),
+            Some(direct) if rows <= most => direct.map(Method::Direct),
             _ => self.packed.map(Method::Packed),
         }
     }
