@@ -1,11 +1,10 @@
 //! The call, and the copies and conversions that candle's tensors may need first.
 
-use std::sync::{Arc, OnceLock};
-
 use attnsmith::Options;
 use candle_core::{DType, Result, Tensor, bail};
 
-use crate::op::{Op, Role};
+use crate::autograd;
+use crate::call::{Call, Role};
 
 /// Attention's options, with the tensors other than Q, K and V. A clone shares the tensors.
 #[derive(Clone, Debug, Default)]
@@ -51,16 +50,20 @@ impl Attention {
         self.with(Role::AlibiSlopes, slopes)
     }
 
-    /// The output, in the type and layout of `q`. There is no backward pass: `backward` on it is an error.
+    /// `[2]` i64: the seed and the offset of [dropout](Options::dropout). Give each layer and each step its own.
+    pub fn rng(self, state: &Tensor) -> Self {
+        self.with(Role::Rng, state)
+    }
+
+    /// The output, in the type and layout of `q`. Gradients go to Q, K, V, the sinks and an additive mask.
     pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
-        self.apply(q, k, v, None)
+        Ok(autograd::apply(self.call([q, k, v])?, false)?.0)
     }
 
     /// The output and the log of each softmax denominator: f32 `[batch, q_heads, q_len]`, or `[q_heads, tokens]`.
     pub fn forward_with_lse(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)> {
-        let lse = Arc::new(OnceLock::new());
-        let out = self.apply(q, k, v, Some(lse.clone()))?;
-        Ok((out, lse.get().cloned().expect("an op that succeeds sets its LSE")))
+        let (out, lse) = autograd::apply(self.call([q, k, v])?, true)?;
+        Ok((out, lse.expect("it was asked for")))
     }
 
     fn with(mut self, role: Role, tensor: &Tensor) -> Self {
@@ -69,16 +72,15 @@ impl Attention {
         self
     }
 
-    fn apply(&self, q: &Tensor, k: &Tensor, v: &Tensor, lse: Option<Arc<OnceLock<Tensor>>>) -> Result<Tensor> {
+    fn call(&self, qkv: [&Tensor; 3]) -> Result<Call> {
+        let others = self.tensors.iter().map(|(role, tensor)| (role.name(), tensor));
+        for (name, tensor) in ["q", "k", "v"].into_iter().zip(qkv).chain(others) {
+            let (theirs, ours) = (tensor.device(), qkv[0].device());
+            if !theirs.same_device(ours) {
+                bail!("`{name}` is on {theirs:?} and `q` is on {ours:?}; move them to one device");
+            }
+        }
         let prepare = |(role, tensor): &(Role, Tensor)| {
-            if !tensor.device().same_device(q.device()) {
-                let (theirs, ours) = (tensor.device(), q.device());
-                bail!("`{}` is on {theirs:?} and `q` is on {ours:?}; move them to one device", role.name());
-            }
-            // candle follows only Q, K and V into the op, so it would leave this gradient out without a word.
-            if tensor.track_op() && ![q, k, v].iter().any(|operand| operand.track_op()) {
-                bail!("`{}` needs a gradient, but attnsmith has no backward pass; detach it", role.name());
-            }
             let tensor = match role {
                 Role::Mask | Role::KeyPadding => tensor.clone(),
                 Role::Sinks | Role::AlibiSlopes if tensor.dtype().is_float() => {
@@ -89,13 +91,13 @@ impl Attention {
             Ok((*role, tensor))
         };
         let tensors = self.tensors.iter().map(prepare).collect::<Result<_>>()?;
-        let op = Op { options: self.options.clone(), tensors, lse };
-        with_usable_rows(q)?.apply_op3(&with_usable_rows(k)?, &with_usable_rows(v)?, op)
+        let [q, k, v] = qkv.map(with_usable_rows);
+        Ok(Call { options: self.options.clone(), qkv: [q?, k?, v?], tensors })
     }
 }
 
 /// The tensor, or a copy if its rows have gaps or, on a GPU, could have the alignment of the tiled kernels and don't.
-fn with_usable_rows(tensor: &Tensor) -> Result<Tensor> {
+pub(crate) fn with_usable_rows(tensor: &Tensor) -> Result<Tensor> {
     let layout = tensor.layout();
     let mut axes = layout.dims().iter().zip(layout.stride()).rev();
     let Some((&dim, &step)) = axes.next() else {

@@ -2,11 +2,11 @@
 
 use std::cell::Cell;
 
-use attnsmith::{Cpu, DType, Inputs, Outputs, Plan, View, ViewMut, Workspace, bf16, f16};
+use attnsmith::{Cpu, DType, View, ViewMut, Workspace, bf16, f16};
 use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, Error, Result, Storage};
 
-use crate::op::{Memory, unsupported};
+use crate::memory::{Memory, unsupported};
 
 /// The most workspace that a thread keeps between calls. Touching new pages costs more than a decode step.
 const MOST_KEPT: usize = 64 << 20;
@@ -45,6 +45,7 @@ impl Memory for Host {
             CpuStorage::BF16(data) => span(data, DType::Bf16),
             CpuStorage::I32(data) => span(data, DType::I32),
             CpuStorage::U32(data) => span(data, DType::I32),
+            CpuStorage::I64(data) => span(data, DType::I64),
             CpuStorage::U8(data) => span(data, DType::Bool),
             _ => return Err(unsupported(name, storage.dtype())),
         };
@@ -69,11 +70,14 @@ impl Memory for Host {
         }
     }
 
-    fn run(&self, plan: &Plan<Cpu>, inputs: &Inputs<'_, Cpu>, outputs: Outputs<'_, Cpu>) -> Result<()> {
-        let bytes = plan.workspace_bytes();
+    fn with_workspace(
+        &self,
+        bytes: usize,
+        run: impl FnOnce(&mut Workspace<Cpu>) -> attnsmith::Result<()>,
+    ) -> Result<()> {
         let kept = KEPT.take().filter(|kept| kept.bytes() >= bytes);
         let mut workspace = kept.map_or_else(|| Workspace::new(&self.0, bytes), Ok).map_err(Error::wrap)?;
-        let result = plan.run(&self.0, inputs, outputs, &mut workspace);
+        let result = run(&mut workspace);
         KEPT.set(Some(workspace).filter(|workspace| workspace.bytes() <= MOST_KEPT));
         result.map_err(Error::wrap)
     }

@@ -3,12 +3,12 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use attnsmith::cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
-use attnsmith::{Cuda, DType, Inputs, Outputs, Plan, View, ViewMut, Workspace};
+use attnsmith::{Cuda, DType, View, ViewMut, Workspace};
 use candle_core::backend::BackendStorage;
 use candle_core::cuda::CudaStorageSlice as Slice;
 use candle_core::{CudaDevice, CudaStorage, Error, Result, Storage};
 
-use crate::op::{Memory, unsupported};
+use crate::memory::{Memory, unsupported};
 
 pub struct Gpu {
     ours: Cuda,
@@ -61,6 +61,7 @@ impl Memory for Gpu {
             Slice::BF16(data) => (span(data, stream), DType::Bf16),
             Slice::I32(data) => (span(data, stream), DType::I32),
             Slice::U32(data) => (span(data, stream), DType::I32),
+            Slice::I64(data) => (span(data, stream), DType::I64),
             Slice::U8(data) => (span(data, stream), DType::Bool),
             _ => return Err(unsupported(name, storage.dtype())),
         };
@@ -90,14 +91,17 @@ impl Memory for Gpu {
         }
     }
 
-    fn run(&self, plan: &Plan<Cuda>, inputs: &Inputs<'_, Cuda>, outputs: Outputs<'_, Cuda>) -> Result<()> {
-        let bytes = plan.workspace_bytes();
+    fn with_workspace(
+        &self,
+        bytes: usize,
+        run: impl FnOnce(&mut Workspace<Cuda>) -> attnsmith::Result<()>,
+    ) -> Result<()> {
         // SAFETY: a workspace may hold anything.
         let mut memory = (bytes > 0).then(|| unsafe { self.theirs.alloc::<u8>(bytes) }).transpose()?;
         let lent = memory.as_mut().map(|memory| memory.device_ptr_mut(&self.stream));
         let address = lent.as_ref().map_or(0, |(address, _guard)| *address as usize);
         // SAFETY: the memory is new, and is released on the stream that the work goes on, after it.
         let mut workspace = unsafe { Workspace::from_raw(address, bytes) }.map_err(Error::wrap)?;
-        plan.run(&self.ours, inputs, outputs, &mut workspace).map_err(Error::wrap)
+        run(&mut workspace).map_err(Error::wrap)
     }
 }

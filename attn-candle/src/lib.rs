@@ -12,11 +12,13 @@
 //! ```
 
 mod attention;
+mod autograd;
+mod call;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod flash;
-mod op;
+mod memory;
 
 pub use attention::Attention;
 pub use attnsmith::{Align, Implementation, Layout, Options};

@@ -1,4 +1,4 @@
-//! Every entry point against attention written out in candle, in f64 on the CPU.
+//! Every entry point and its gradients against attention written out in candle, in f64 on the CPU.
 //!
 //! The `cuda` feature adds the same tests on GPU 0, which fail without one.
 
@@ -30,6 +30,8 @@ on_each_device!(
     ragged_functions,
     masks_lengths_sinks_and_the_lse,
     offsets_and_strides_are_followed,
+    only_a_bias_is_learnt,
+    dropout_has_one_mask_in_both_passes,
     bad_input_is_named
 );
 
@@ -40,10 +42,14 @@ fn draw(seed: usize, shape: &[usize], dtype: DType, device: &Device) -> Result<T
     values.reshape(shape)?.to_dtype(dtype)?.to_device(device)
 }
 
+fn learnt(seed: usize, shape: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {
+    Ok(Var::from_tensor(&draw(seed, shape, dtype, device)?)?.into_inner())
+}
+
 /// BSND, with 4 query heads, 2 key heads, 21 queries and 70 keys.
 fn qkv(dtype: DType, device: &Device) -> Result<[Tensor; 3]> {
-    let kv = |seed| draw(seed, &[2, 70, 2, 64], dtype, device);
-    Ok([draw(0, &[2, 21, 4, 64], dtype, device)?, kv(1)?, kv(2)?])
+    let kv = |seed| learnt(seed, &[2, 70, 2, 64], dtype, device);
+    Ok([learnt(0, &[2, 21, 4, 64], dtype, device)?, kv(1)?, kv(2)?])
 }
 
 fn exact(tensor: &Tensor) -> Result<Tensor> {
@@ -93,6 +99,11 @@ impl Plain {
 /// Each element is within a few rounding steps of the largest value, 2.
 #[track_caller]
 fn assert_close(got: &Tensor, want: &Tensor) -> Result<()> {
+    assert_within(got, want, 1.0)
+}
+
+#[track_caller]
+fn assert_within(got: &Tensor, want: &Tensor, factor: f64) -> Result<()> {
     assert_eq!(got.dims(), want.dims());
     let allowed = match got.dtype() {
         DType::BF16 => 2e-2,
@@ -100,7 +111,27 @@ fn assert_close(got: &Tensor, want: &Tensor) -> Result<()> {
         _ => 2e-5,
     };
     let errors = (exact(got)? - want)?.abs()?.flatten_all()?.to_vec1::<f64>()?;
-    assert_eq!(errors.iter().find(|error| error.is_nan() || **error > allowed), None);
+    assert_eq!(errors.iter().find(|error| error.is_nan() || **error > factor * allowed), None);
+    Ok(())
+}
+
+/// The results are close, and so are the gradients of a weighted sum of them, for each of `variables`.
+#[track_caller]
+fn assert_trains(got: &[&Tensor], want: &[&Tensor], variables: &[Tensor]) -> Result<()> {
+    let gradients = |results: &[&Tensor]| {
+        let term = |result: &&Tensor| {
+            (exact(result)? * exact(&draw(9, result.dims(), DType::BF16, &Device::Cpu)?)?)?.sum_all()
+        };
+        Tensor::stack(&results.iter().map(term).collect::<Result<Vec<_>>>()?, 0)?.sum_all()?.backward()
+    };
+    got.iter().zip(want).try_for_each(|(got, want)| assert_close(got, want))?;
+    let (got, want) = (gradients(got)?, gradients(want)?);
+    for variable in variables {
+        let want = exact(want.get(variable).expect("the reference uses it"))?;
+        let largest = want.abs()?.max_all()?.to_scalar::<f64>()?;
+        assert!(largest > 1e-3);
+        assert_within(got.get(variable).expect("it has a gradient"), &want, largest)?;
+    }
     Ok(())
 }
 
@@ -130,7 +161,7 @@ fn dense_functions(device: Device) -> Result<()> {
         ];
         for (got, plain) in results.iter().zip(variants()) {
             assert_eq!(got.dtype(), dtype);
-            assert_close(got, &plain.run(&tensors)?.0)?;
+            assert_trains(&[got], &[&plain.run(&tensors)?.0], &tensors)?;
         }
         let bare = flash_attn_alibi_windowed_softcap(q, k, v, None, SCALE, None, None, 0.0)?;
         assert_close(&bare, &Plain::default().run(&tensors)?.0)?;
@@ -139,7 +170,8 @@ fn dense_functions(device: Device) -> Result<()> {
 }
 
 fn ragged_functions(device: Device) -> Result<()> {
-    let [q, k, v] = &qkv(DType::BF16, &device)?.map(|tensor| tensor.flatten_to(1).unwrap());
+    let tensors = qkv(DType::BF16, &device)?;
+    let [q, k, v] = &tensors.each_ref().map(|tensor| tensor.flatten_to(1).unwrap());
     let (q_ends, kv_ends) = ([0u32, 5, 42], [0u32, 100, 140]);
     let (rows, keys) = (&Tensor::new(&q_ends, &device)?, &Tensor::new(&kv_ends, &device)?);
     let slopes = &Tensor::new(&SLOPES, &device)?;
@@ -156,7 +188,7 @@ fn ragged_functions(device: Device) -> Result<()> {
                 tensor.narrow(0, ends[at] as usize, (ends[at + 1] - ends[at]) as usize)?.unsqueeze(0)
             };
             let want = plain.run(&[part(q, q_ends)?, part(k, kv_ends)?, part(v, kv_ends)?])?.0;
-            assert_close(&part(got, q_ends)?, &want)?;
+            assert_trains(&[&part(got, q_ends)?], &[&want], &tensors)?;
         }
     }
     Ok(())
@@ -164,7 +196,8 @@ fn ragged_functions(device: Device) -> Result<()> {
 
 fn masks_lengths_sinks_and_the_lse(device: Device) -> Result<()> {
     let tensors = qkv(DType::F32, &device)?;
-    let (bias, sinks) = (draw(3, &[70, 21], DType::F32, &device)?.t()?, draw(4, &[4], DType::BF16, &device)?);
+    let (table, sinks) = (learnt(3, &[70, 21], DType::F32, &device)?, learnt(4, &[4], DType::BF16, &device)?);
+    let bias = table.t()?;
     let padding = draw(5, &[2, 70], DType::F32, &device)?.gt(-1.0)?;
     let lens = Tensor::new(&[70u32, 33], &device)?;
     let in_use = Tensor::arange(0u32, 70, &device)?.broadcast_lt(&lens.unsqueeze(1)?)?;
@@ -175,8 +208,10 @@ fn masks_lengths_sinks_and_the_lse(device: Device) -> Result<()> {
     let [q, k, v] = &tensors.clone().map(|tensor| tensor.transpose(1, 2).unwrap());
     let (out, lse) = attention.kv_lens(&lens).sinks(&sinks).forward_with_lse(q, k, v)?;
     let (want, want_lse) = plain.run(&tensors)?;
-    assert_close(&out.transpose(1, 2)?, &want)?;
-    assert_close(&lse, &want_lse)
+    let (out, all) = (out.transpose(1, 2)?, [&[table, sinks], &tensors[..]].concat());
+    assert_trains(&[&out, &lse], &[&want, &want_lse], &all)?;
+    // The LSE doesn't depend on V.
+    assert_trains(&[&lse], &[&want_lse], &all[..4])
 }
 
 fn offsets_and_strides_are_followed(device: Device) -> Result<()> {
@@ -186,23 +221,45 @@ fn offsets_and_strides_are_followed(device: Device) -> Result<()> {
     assert_close(&flash_attn(&q, &k, &v, SCALE, false)?, &Plain::default().run(&[q, k, v])?.0)
 }
 
+fn only_a_bias_is_learnt(device: Device) -> Result<()> {
+    let tensors = qkv(DType::F16, &device)?.map(|tensor| tensor.detach());
+    let ([q, k, v], bias) = (&tensors, learnt(3, &[4, 1, 70], DType::F16, &device)?);
+    let out = Attention::new(Options::new().layout(Layout::Bsnd).scale(SCALE)).mask(&bias).forward(q, k, v)?;
+    assert_trains(&[&out], &[&Plain { bias: Some(bias.clone()), ..Plain::default() }.run(&tensors)?.0], &[bias])
+}
+
+/// With the identity as V the output is the weights that were kept, and V's gradient is their sum over the queries.
+fn dropout_has_one_mask_in_both_passes(device: Device) -> Result<()> {
+    let q = Tensor::zeros((1, 1, 64, 64), DType::F32, &device)?;
+    let v = Var::from_tensor(&Tensor::eye(64, DType::F32, &device)?.reshape(q.shape())?)?;
+    let at_offset = |offset: i64| {
+        Attention::new(Options::new().dropout(0.5)).rng(&Tensor::new(&[7, offset], &device)?).forward(&q, &q, &v)
+    };
+    let (out, values) = (at_offset(0)?, |tensor: &Tensor| tensor.flatten_all()?.to_vec1::<f32>());
+    let dropped = values(&out)?.into_iter().filter(|&weight| weight == 0.0).count();
+    assert!((1800..2300).contains(&dropped), "{dropped} of 4096");
+    assert_ne!(values(&out)?, values(&at_offset(1)?)?);
+    let want = exact(&out)?.sum_keepdim(2)?.t()?.broadcast_as(q.shape())?;
+    assert_close(out.backward()?.get(&v).expect("it has a gradient"), &want)
+}
+
 fn bad_input_is_named(device: Device) -> Result<()> {
-    let [q, k, v] = &qkv(DType::F32, &device)?;
+    let [q, k, v] = &qkv(DType::F32, &device)?.map(|tensor| tensor.detach());
     let bsnd = || Attention::new(Options::new().layout(Layout::Bsnd));
-    let learnt = Var::from_tensor(&Tensor::new(&SLOPES, &device)?)?;
+    let slopes = Var::from_tensor(&Tensor::new(&SLOPES, &device)?)?;
     let cases = [
         (bsnd().forward(q, &k.narrow(3, 0, 32)?, v), "`q` has head dim 64 and `k` has 32"),
         (bsnd().forward(q, k, &v.to_dtype(DType::F64)?), "`v` is f64"),
         (bsnd().forward(&q.unsqueeze(0)?, k, v), "`q`: shape"),
         (bsnd().key_padding(&draw(0, &[2, 70], DType::F32, &device)?).forward(q, k, v), "`key_padding` must be u8"),
-        (bsnd().kv_lens(&Tensor::new(&[1i64, 2], &device)?).forward(q, k, v), "`kv_lens` is i64"),
-        (bsnd().sinks(&learnt).forward(q, k, v), "`sinks` needs a gradient"),
+        (bsnd().kv_lens(&Tensor::new(&[1i64, 2], &device)?).forward(q, k, v), "`kv_lens` must be u32 or i32"),
+        (bsnd().alibi_slopes(&slopes).forward(q, k, v), "`alibi_slopes` needs a gradient"),
     ];
     for (result, expected) in cases {
         let message = result.unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");
     }
-    let out = bsnd().forward(Var::from_tensor(q)?.as_tensor(), k, v)?;
-    assert!(out.backward().unwrap_err().to_string().contains("backward is not supported for attnsmith"));
+    let out = bsnd().alibi_slopes(&slopes).forward(Var::from_tensor(q)?.as_tensor(), k, v)?;
+    assert!(out.backward().unwrap_err().to_string().contains("`alibi_slopes` needs a gradient"));
     Ok(())
 }
