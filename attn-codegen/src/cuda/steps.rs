@@ -41,6 +41,8 @@ struct EntryPoint {
     threads: u32,
     /// Thread blocks that must fit on a multiprocessor together.
     resident: u32,
+    /// Whether it has something to do before the earlier kernel has finished.
+    prefetches: bool,
 }
 
 /// Every step's kernels. One source serves all types and shapes, so it is compiled once.
@@ -52,6 +54,7 @@ pub fn module() -> Kernel {
         ("HEAD_THREADS", shared::HEAD_THREADS),
         ("MERGE_LANES", shared::MERGE_LANES),
         ("PROJECT_PAIRS", shared::PROJECT_PAIRS),
+        ("PROJECT_THREADS", shared::PROJECT_THREADS),
         ("INT4_ZERO", INT4_ZERO.into()),
     ];
     let codes = DTYPES.iter().zip(0..).map(|(dtype, code)| (dtype.name().to_uppercase(), code));
@@ -87,11 +90,10 @@ pub fn module() -> Kernel {
 }
 
 fn entry_point(entry: Entry) -> EntryPoint {
-    let threads = entry.threads();
     let (step, function) = match entry {
         Entry::Append(run) => ("Append", format!("append<{run}>")),
-        Entry::ProjectInt4(dtype) => ("Project", format!("project<{dtype}, Int4Chunk, {threads}>")),
-        Entry::ProjectE5m2(dtype) => ("Project", format!("project<{dtype}, E5m2Chunk, {threads}>")),
+        Entry::ProjectInt4(dtype) => ("Project", format!("project<{dtype}, Int4Chunk>")),
+        Entry::ProjectE5m2(dtype) => ("Project", format!("project<{dtype}, E5m2Chunk>")),
         Entry::Restore(run) => ("Restore", format!("restore<{run}>")),
         Entry::Locate => ("Locate", "locate".to_owned()),
         Entry::PageTable => ("PageTable", "page_table".to_owned()),
@@ -100,10 +102,8 @@ fn entry_point(entry: Entry) -> EntryPoint {
         Entry::Compact(run) => ("Compact", format!("compact<{run}>")),
         Entry::AdvanceRng => ("AdvanceRng", "advance_rng".to_owned()),
     };
-    // 768 threads leave each 80 registers, and give an H100 room for the 6144 INT4 rows of a Llama-8B layer at once.
-    let resident = match entry {
-        Entry::ProjectInt4(_) | Entry::ProjectE5m2(_) => 768 / threads,
-        _ => 1,
-    };
-    EntryPoint { symbol: entry.symbol(), step, function, threads, resident }
+    let prefetches = matches!(entry, Entry::ProjectInt4(_) | Entry::ProjectE5m2(_));
+    // Six leave a thread 64 registers, and give an H100 room for the 6144 rows of a Llama-8B layer at once.
+    let resident = if prefetches { 6 } else { 1 };
+    EntryPoint { symbol: entry.symbol(), step, function, threads: entry.threads(), resident, prefetches }
 }

@@ -13,6 +13,8 @@ pub const HEAD_THREADS: u32 = 512;
 pub const MERGE_LANES: u32 = 16;
 /// Pairs of rows that a thread block projects.
 pub const PROJECT_PAIRS: u32 = 4;
+/// Its threads that multiply. They take 4096 INT4 weights of a row in one round.
+pub const PROJECT_THREADS: u32 = 128;
 /// Elements that a thread moves at once, where dims and addresses allow it.
 const RUN: u32 = 8;
 /// The same in bytes, for moves that don't convert.
@@ -106,11 +108,10 @@ impl Entry {
         }
     }
 
-    /// Threads of a block. A projection's take 4096 channels in one round.
+    /// Threads of a block. A projection's has one more warp, which finishes its rows.
     pub fn threads(self) -> u32 {
         match self {
-            Self::ProjectInt4(_) => 128,
-            Self::ProjectE5m2(_) => 256,
+            Self::ProjectInt4(_) | Self::ProjectE5m2(_) => PROJECT_THREADS + 32,
             Self::SelectKeys | Self::Compact(_) => HEAD_THREADS,
             Self::AdvanceRng => 1,
             _ => THREADS,
