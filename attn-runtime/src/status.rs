@@ -15,6 +15,10 @@ pub fn check_status(word: i32) -> Result<()> {
         word & !known == 0,
         "the status word is {word:#x}, which no kernel writes; set it to 0 before its first use"
     );
-    ensure!(word == 0, "the device reports that {}; `check_indices` names the element", faults.join(", and that "));
+    ensure!(
+        word == 0,
+        "the device reports that {}; `check_indices` or `run_checked` names the element",
+        faults.join(", and that ")
+    );
     Ok(())
 }

@@ -37,6 +37,9 @@ impl<D: Device> ContiguousCache<D> {
         for (name, count) in [("batch", batch), ("block", block)] {
             ensure!((1..=MAX_LEN).contains(&count), "`{name}` is {count}, but it must be 1 to {MAX_LEN}");
         }
+        if steps.device().appends_in_fractals() {
+            fail!(Unsupported, "a contiguous cache can't have the NZ format; use a paged one");
+        }
         let (layers, max_tokens) = (Layers::new(steps, shape, batch, block)?, batch);
         let (lists, sequences) = (Lists::new(steps.device(), max_tokens, batch, 0)?, vec![Progress::default(); batch]);
         Ok(Self { layers, lists, sequences, block, capacity: block, max_tokens, q_len: None })
@@ -78,6 +81,7 @@ impl<D: Device> ContiguousCache<D> {
     /// The step's `q_len` is the largest of them. A sequence with fewer is padded on the left, and the output of
     /// padding means nothing.
     pub fn extend(&mut self, tokens: &[usize]) -> Result<()> {
+        self.layers.steps.require_no_capture("extend")?;
         let batch = self.sequences.len();
         ensure!(tokens.len() == batch, "`tokens` has {} numbers, but the cache has {batch} sequences", tokens.len());
         let after =
@@ -130,6 +134,7 @@ impl<D: Device> ContiguousCache<D> {
     ///
     /// `mass` has each layer's [key mass](crate::Options::key_mass): `[batch, kv_heads, keys]`.
     pub fn compress(&mut self, compression: Compression, mass: &[View<'_, D, f32>]) -> Result<()> {
+        self.layers.steps.require_no_capture("compress")?;
         let kept = self.layers.select(compression, mass, &self.lens())?;
         self.resize(self.capacity)?;
         self.layers.compact(&kept, None)?;

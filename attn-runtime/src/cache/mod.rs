@@ -1,6 +1,4 @@
-//! Ready-made KV caches, for programs that don't keep their own.
-//!
-//! For each step of a model, `extend` makes room for the new tokens. Each layer then runs a
+//! For each step of a model, a cache's `extend` makes room for the new tokens. Each layer then runs a
 //! [step](crate::steps::Append) to its `destination`, and attention on its `inputs`.
 
 mod allocator;

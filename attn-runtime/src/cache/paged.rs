@@ -127,6 +127,7 @@ impl<D: Device> PagedCache<D> {
 
     /// As [`extend`](Self::extend), with empty sequences up to `rows`, so that one plan or graph serves many batches.
     pub fn extend_padded(&mut self, batch: &[(SequenceId, usize)], rows: usize) -> Result<()> {
+        self.layers.steps.require_no_capture("extend")?;
         self.require_room(batch, rows)?;
         let (extension, width) = (self.allocator.extend(batch)?, self.capacity.max_pages());
         let tokens = extension.slots.len();
@@ -175,6 +176,7 @@ impl<D: Device> PagedCache<D> {
     ///
     /// `mass` has each layer's [key mass](crate::Options::key_mass) for this sequence: `[1, kv_heads, keys]`.
     pub fn compress(&mut self, id: SequenceId, compression: Compression, mass: &[View<'_, D, f32>]) -> Result<()> {
+        self.layers.steps.require_no_capture("compress")?;
         let len = self.allocator.len(id)?;
         let kept = self.layers.select(compression, mass, &[len as i32])?;
         if len <= compression.keep {

@@ -16,6 +16,11 @@ pub trait StepKernels<D>: Send + Sync {
         false
     }
 
+    /// Whether work goes into a graph instead of running.
+    fn is_capturing(&self, _device: &D) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Enqueues the work, without allocating on the device or waiting, or refuses it by name.
     ///
     /// # Safety

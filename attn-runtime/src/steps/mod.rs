@@ -1,5 +1,3 @@
-//! What an inference engine does around attention: fill a cache, turn Q and K, merge partial results, and more.
-//!
 //! Each step is a struct that borrows its tensors, and [`Steps::run`] enqueues it as one kernel. Lists and tables of
 //! integers may hold `i32` or `i64`.
 
@@ -29,10 +27,12 @@ pub use split::causal_split;
 pub use tables::{Locate, PageTable};
 pub use weights::{PackedWeights, WeightFormat, Weights};
 
+use crate::error::ensure;
 use crate::table::Table;
 use crate::{Device, Result, ViewMut};
 
-/// One of this module's steps.
+/// [`Append`], [`Rotate`], [`Project`], [`ProjectAppend`], [`Restore`], [`Locate`], [`PageTable`], [`Merge`],
+/// [`SelectKeys`], [`Compact`] or [`AdvanceRng`]. Other crates can't implement it.
 pub trait Step<'a, D>: Bind<'a, D> {}
 
 impl<'a, D, S: Bind<'a, D>> Step<'a, D> for S {}
@@ -81,6 +81,15 @@ impl<D: Device> Steps<D> {
     /// It waits for the device and copies the step's lists to the host, so it can't be captured.
     pub fn run_checked<'a>(&self, step: impl Step<'a, D>) -> Result<()> {
         self.enqueue(step, Binder::default(), true)
+    }
+
+    /// For a change to a cache, which a replay could not repeat on the host.
+    pub(crate) fn require_no_capture(&self, call: &str) -> Result<()> {
+        ensure!(
+            !self.kernels.is_capturing(&self.device)?,
+            "`{call}` can't be captured in a graph; call it before the capture, or between replays"
+        );
+        Ok(())
     }
 
     fn enqueue<'a>(&self, step: impl Step<'a, D>, mut binder: Binder<'a>, checked: bool) -> Result<()> {

@@ -11,7 +11,7 @@ use fastrand::Rng;
 
 use super::attend::{Attender, rows};
 use super::caches::Model;
-use super::runner::{Runner, all, require_equal};
+use super::runner::{Runner, all, require_equal, require_refusal};
 use super::{Check, check};
 use crate::host::Host;
 use crate::memory::Stored;
@@ -35,6 +35,10 @@ impl<D: Device> Player<D> {
         Ok(Self { runner: runner.on(runner.device())? })
     }
 
+    fn will_capture(&self) -> bool {
+        false
+    }
+
     fn play(&mut self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
         self.runner.watch(work)
     }
@@ -50,6 +54,10 @@ impl<D: Device> Player<D> {
         let own = Self::gpu(runner.device()).map(crate::checks::cuda::on_capturable_stream).transpose()?;
         let own = own.as_ref().and_then(|own| (own as &dyn std::any::Any).downcast_ref());
         Ok(Self { runner: runner.on(own.unwrap_or(runner.device()))?, graph: None })
+    }
+
+    fn will_capture(&self) -> bool {
+        Self::gpu(self.runner.device()).is_some() && self.graph.is_none()
     }
 
     /// A GPU calls `work` only the first time, to capture it.
@@ -91,7 +99,12 @@ fn padded_batches<D: Device>(player: &mut Player<D>) -> Result<()> {
         cache.extend_padded(&batch.iter().map(|&(at, _, new)| (sequences[at].0, new)).collect::<Vec<_>>(), 4)?;
         let tokens = model.tokens(count, rng);
         refill(&player.runner, &mut stored, &tokens)?;
+        let captures = player.will_capture();
         player.play(&mut || {
+            if captures {
+                // The rest of the check shows that nothing has changed.
+                require_refusal(cache.extend(&[(sequences[0].0, 1)]), "`extend` can't be captured")?;
+            }
             steps.run(Append::new(stored[1].view(0)?, stored[2].view(0)?, cache.destination(0, count)?.0))?;
             attender.run(&cache.inputs(0, stored[0].view(0)?)?)
         })?;

@@ -6,10 +6,11 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use attn_spec::cuda::Embedded;
 use attn_spec::steps::Work;
 use attn_spec::steps::cuda::Entry;
+use cudarc::driver::sys::CUstreamCaptureStatus;
 
-use super::Cuda;
 use super::loader::Code;
 use super::module::Function;
+use super::{Cuda, During};
 use crate::Result;
 use crate::device::Uses;
 use crate::error::fail;
@@ -40,6 +41,11 @@ pub fn load(cuda: &Cuda, table: &Table) -> Result<Arc<dyn StepKernels<Cuda>>> {
 }
 
 impl StepKernels<Cuda> for Kernels {
+    fn is_capturing(&self, cuda: &Cuda) -> Result<bool> {
+        let status = cuda.stream.capture_status().during("asking whether a graph is being captured")?;
+        Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
     unsafe fn launch(&self, cuda: &Cuda, work: &Work, uses: Uses<'_>) -> Result<()> {
         let (entry, blocks) = Entry::of(work);
         // The kernels count pieces of work in 32 bits.
