@@ -48,10 +48,46 @@ pub use attn_runtime::{
 };
 #[cfg(feature = "cuda")]
 pub use attn_runtime::{Cuda, cudarc};
-pub use attn_runtime::{cache, steps};
 pub use attn_spec::{Align, DType, Implementation, Layout, PvAccum, QkQuant, UnknownName};
 pub use half::{bf16, f16};
 pub use kernels::Kernels;
+
+/// Ready-made KV caches, for programs that don't keep their own.
+///
+/// ```
+/// use attnsmith::cache::{CacheShape, Capacity, PagedCache};
+/// use attnsmith::steps::Append;
+/// use attnsmith::{Cpu, DType, Kernels, View};
+///
+/// let steps = Kernels::builtin().steps(&Cpu::new())?;
+/// let mut cache = PagedCache::new(&steps, CacheShape::new(1, 1, 1, DType::F32), Capacity::new(8, 2))?;
+/// let sequence = cache.create();
+/// cache.extend(&[(sequence, 3)])?;
+/// let new = View::new(&[1f32, 2.0, 3.0], &[3, 1, 1])?;
+/// steps.run(Append::new(new, new, cache.destination(0, 3)?.0))?;
+///
+/// cache.truncate(sequence, 2)?; // The last token was a draft, and is rejected.
+/// let [k, _] = cache.restore(0, sequence, DType::F32)?;
+/// assert_eq!(k.typed::<f32>()?.to_vec()?, [1.0, 2.0]);
+/// # Ok::<(), attnsmith::Error>(())
+/// ```
+#[doc(inline)]
+pub use attn_runtime::cache;
+/// What an inference engine does around attention: fill a cache, turn Q and K, merge partial results, and more.
+///
+/// ```
+/// use attnsmith::steps::{PackedWeights, Project, WeightFormat};
+/// use attnsmith::{Cpu, Kernels, View, ViewMut};
+///
+/// let (cpu, mut out) = (Cpu::new(), [0f32]);
+/// let steps = Kernels::builtin().steps(&cpu)?;
+/// let weights = PackedWeights::new(&cpu, &[0.5; 32], [1, 32], WeightFormat::Int4(32))?;
+/// steps.run(Project::new(View::new(&[1f32; 32], &[1, 32])?, weights.view(), ViewMut::new(&mut out, &[1, 1])?))?;
+/// assert_eq!(out, [16.0]);
+/// # Ok::<(), attnsmith::Error>(())
+/// ```
+#[doc(inline)]
+pub use attn_runtime::steps;
 
 /// Generates a module with the kernels and the typed wrapper of the spec that is written in it.
 ///
@@ -120,6 +156,14 @@ struct CustomVariantsPage;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/rust.md")]
 struct RustPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/serving.md")]
+struct ServingPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/latent.md")]
+struct LatentPage;
 
 /// For generated code and attnsmith's own tools. It changes without notice.
 #[doc(hidden)]
