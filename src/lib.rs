@@ -165,6 +165,10 @@ struct ServingPage;
 #[doc = include_str!("../docs/latent.md")]
 struct LatentPage;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/training.md")]
+struct TrainingPage;
+
 /// For generated code and attnsmith's own tools. It changes without notice.
 #[doc(hidden)]
 pub mod __private {
