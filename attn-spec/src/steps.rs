@@ -72,8 +72,8 @@ shared_structs! {
         tokens: i32,
         q_heads: i32,
         kv_heads: i32,
-        /// Whether every row of the six tensors starts on a 16-byte boundary.
-        aligned: i32,
+        /// Only fills the struct to a multiple of 8 bytes.
+        unused: i32,
     }
 
     /// Multiplies each token's hidden state by the weights, adds the bias, and goes on as [`Append`].
@@ -166,8 +166,8 @@ shared_structs! {
         batch: i32,
         rows: i32,
         heads: i32,
-        /// Whether every row of the three outputs starts on a 16-byte boundary.
-        aligned: i32,
+        /// Only fills the struct to a multiple of 8 bytes.
+        unused: i32,
     }
 
     /// For each head of each sequence, lists at most `kept.dim` keys in rising order, and then -1.

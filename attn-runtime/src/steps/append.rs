@@ -238,8 +238,6 @@ impl<'a, D> Bind<'a, D> for Append<'a, D> {
 
 fn finish(step: raw::Append, binder: &Binder<'_>, counts: [usize; 3]) -> Option<Work> {
     let [tokens, q_heads, kv_heads] = counts.map(|count| count as i32);
-    let tensors = [step.q, step.q_out, step.k, step.v, step.cache.k, step.cache.v];
-    let aligned = tensors.iter().all(|tensor| tensor.is_aligned(16)).into();
-    let step = raw::Append { status: binder.status, tokens, q_heads, kv_heads, aligned, ..step };
+    let step = raw::Append { status: binder.status, tokens, q_heads, kv_heads, ..step };
     (tokens > 0 && q_heads + kv_heads > 0).then_some(Work::Append(step))
 }

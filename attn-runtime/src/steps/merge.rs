@@ -81,9 +81,15 @@ impl<'a, D> Bind<'a, D> for Merge<'a, D> {
             }
             None => (merged, read(["part.out", "part.lse"], self.second)?),
         };
-        let aligned = [first, second, merged].iter().all(|part| part.out.is_aligned(16)).into();
-        let step =
-            raw::Merge { first, second, merged, batch: batch as i32, rows: rows as i32, heads: heads as i32, aligned };
+        let step = raw::Merge {
+            first,
+            second,
+            merged,
+            batch: batch as i32,
+            rows: rows as i32,
+            heads: heads as i32,
+            unused: 0,
+        };
         Ok((!out.geometry.is_empty()).then_some(Work::Merge(step)))
     }
 }

@@ -2,8 +2,7 @@
 
 use attn_spec::steps::{self as raw, Work};
 
-use super::bind::INTEGERS;
-use super::bind::{Bind, Binder, require_slots};
+use super::bind::{Bind, Binder, INTEGERS, require_slots};
 use crate::error::ensure;
 use crate::{Result, View, ViewMut};
 
