@@ -29,6 +29,7 @@ pub(super) const COMMON: &[&str] = &[
     "work",
 ];
 pub(super) const TILED: &[&str] = &["ptx/fragment", "blocks", "score", "softmax", "epilogue"];
+pub(super) const MAP: &[&str] = &["survey", "block_map"];
 const GATHER: &[&str] = &["ptx/gather", "gather"];
 const WGMMA: &[&str] = &["ptx/sm90", "ptx/wgmma", "hopper/tiles"];
 const PRODUCER: &[&str] = &["hopper/shared", "hopper/schedule", "hopper/producer"];
@@ -39,8 +40,7 @@ const PIECES: &[&str] = &["packed/deal", "packed/epilogue", "packed/combine"];
 pub fn pieces(name: &str, key: &Key, program: &Program, tiling: &Tiling) -> Vec<(&'static str, String)> {
     let context = Context::new(name, key, program, tiling);
     let only = |wanted: bool, fragments: &'static [&'static str]| if wanted { fragments } else { &[] };
-    let tiled =
-        [COMMON, TILED, only(context.has_map, &["survey", "block_map"]), only(context.gathered, GATHER)].concat();
+    let tiled = [COMMON, TILED, only(context.has_map, MAP), only(context.gathered, GATHER)].concat();
     let packed = [PRELUDE, &["packed/work"], TILED, GATHER, PIECES].concat();
     let fragments = match tiling.launch().family {
         Family::Hopper => [&tiled, WGMMA, PRODUCER, only(context.optimistic, &["hopper/recompute"]), CONSUMER].concat(),

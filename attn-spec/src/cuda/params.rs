@@ -124,10 +124,10 @@ shared_structs! {
         /// Sequences with more queries are the tiled kernel's.
         most_queries: i32,
         /// Of an entry, for each key head.
-        tiles: u32,
+        tiles: Divisor,
         /// Workers of a team: one for each key head, tile and slice.
-        members: u32,
-        teams: u32,
+        members: Divisor,
+        teams: Divisor,
         overhead: u32,
         /// Not 0 in the invariant mode, where a sequence is cut by its own length: the room for its pieces' queries.
         invariant_rows: u32,

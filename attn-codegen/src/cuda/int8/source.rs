@@ -6,7 +6,7 @@ use attn_spec::{DType, Key, Program, PvAccum};
 use serde::Serialize;
 
 use super::tiling::{Tiling, folds};
-use crate::cuda::source::{COMMON, Context, TILED};
+use crate::cuda::source::{COMMON, Context, MAP, TILED};
 use crate::cuda::{self, expr};
 use crate::render::render;
 
@@ -27,7 +27,7 @@ pub fn pieces(name: &str, key: &Key, tiling: &Tiling) -> Vec<(&'static str, Stri
         pipeline: cuda::Pipeline::Ampere { bands: tiling.groups },
     };
     let whole = Whole { exact: Context::new(name, key, &program, &tile), int8: Int8::new(key, &program, tiling) };
-    let map: &[&str] = if launch.family.mapped_part(&program).is_some() { &["block_map"] } else { &[] };
+    let map: &[&str] = if launch.family.mapped_part(&program).is_some() { MAP } else { &[] };
     let fragments = [COMMON, TILED, map, SHARED, if tiling.hopper.is_some() { HOPPER } else { AMPERE }].concat();
     fragments.into_iter().map(|fragment| (fragment, render(&format!("cuda/{fragment}.j2"), &whole) + "\n")).collect()
 }
@@ -51,8 +51,6 @@ struct Int8 {
     fp8: bool,
     folds: bool,
     sets_aside: bool,
-    overlaps: bool,
-    take_turns: bool,
     products: [Product; 2],
 }
 
@@ -81,7 +79,7 @@ impl Int8 {
             let [producer, consumer] = tiling.registers();
             constants.extend([("CONSUMERS", groups), ("STAGES", hopper.stages), ("RUN_DIM", hopper.run_dim)]);
             constants.extend([("PRODUCER_REGISTERS", producer), ("CONSUMER_REGISTERS", consumer)]);
-            constants.push(("EARLY_KEYS", hopper.early_keys.unwrap_or(0)));
+            constants.push(("TURN_KEYS", hopper.turn_keys));
         }
         let product = |name, columns, depth, sum, operand, of_values| {
             let types = match hopper {
@@ -103,8 +101,6 @@ impl Int8 {
             fp8,
             folds: folds(quant),
             sets_aside: !fp8 && quant.pv_accum == PvAccum::TwoLevel,
-            overlaps: hopper.is_some_and(|hopper| hopper.early_keys.is_some()),
-            take_turns: hopper.is_some_and(|hopper| hopper.take_turns),
             products: [
                 product("multiply_keys", format.keys, 32, "s32", "s8", false),
                 product("multiply_values", run_dim, 32 / format.value_bytes, "f32", &values, true),

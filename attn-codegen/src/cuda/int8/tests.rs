@@ -13,7 +13,8 @@ fn key([qk_dim, v_dim]: [usize; 2], features: Features, quant: Quant) -> Key {
 }
 
 fn products() -> impl Iterator<Item = Quant> {
-    let accumulations = |pv_dtype| [PvAccum::TwoLevel, PvAccum::Single].map(|pv_accum| Quant { pv_dtype, pv_accum, ..FP8 });
+    let accumulations =
+        |pv_dtype| [PvAccum::TwoLevel, PvAccum::Single].map(|pv_accum| Quant { pv_dtype, pv_accum, ..FP8 });
     Quant::PV_DTYPES.into_iter().flat_map(accumulations)
 }
 
@@ -55,7 +56,12 @@ fn only_padding_keeps_a_key_out_of_the_scales() {
     let rule = |features| {
         let kernel = &kernels(&key([64; 2], features, FP8))[0];
         let passes = fragment(kernel, "int8/passes");
-        passes.split("FN ").nth(1).and_then(|rest| rest.split("\n}").next()).expect("it is the first function").to_owned()
+        passes
+            .split("FN ")
+            .nth(1)
+            .and_then(|rest| rest.split("\n}").next())
+            .expect("it is the first function")
+            .to_owned()
     };
     let by_query = Features { causal: true, window_left: true, mask: Some(DType::Bool), ..Features::default() };
     assert_eq!(rule(by_query), rule(Features::default()));

@@ -29,10 +29,8 @@ pub struct Hopper {
     pub stages: u32,
     /// Channels of V in one product. It is less than all only where each block's sums need registers of their own.
     pub run_dim: u32,
-    /// If a step's values are added beside the next step's softmax: the keys whose exponentials come before their wait.
-    pub early_keys: Option<u32>,
-    /// Whether the consumers start their steps in a fixed order.
-    pub take_turns: bool,
+    /// Keys whose exponentials a consumer computes in its turn. The rest cover the start of the next one's.
+    pub turn_keys: u32,
 }
 
 /// Whether each block's products are summed apart. Those of f16 are summed in f32 by the tensor cores themselves.
@@ -55,7 +53,7 @@ impl Tiling {
         let groups = if narrow && light { 3 } else { 2 };
         let run_dim = if folds(quant) && !narrow { format.v_dim / 2 } else { format.v_dim };
         let staged = |stages| {
-            let hopper = Some(Hopper { stages, run_dim, early_keys: None, take_turns: false });
+            let hopper = Some(Hopper { stages, run_dim, turn_keys: format.keys / 4 * 3 });
             Self { format, groups, hopper }
         };
         let fits = |tiling: &Self| tiling.launch().shared_bytes <= SHARED_SM90;
