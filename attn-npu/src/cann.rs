@@ -7,7 +7,8 @@ use std::{env, fs};
 /// The variable that CANN's `set_env.sh` sets to its folder.
 pub const HOME: &str = "ASCEND_HOME_PATH";
 /// What to do if CANN is missing.
-pub const INSTALL: &str = "install the Ascend driver and the CANN toolkit 9.1 or later, and source its set_env.sh, which sets ASCEND_HOME_PATH";
+pub const INSTALL: &str = "install the Ascend driver and the CANN toolkit 9.1 or later, \
+    and source its set_env.sh, which sets ASCEND_HOME_PATH";
 /// bisheng's name for the Atlas A2.
 pub const ARCH: &str = "dav-2201";
 /// Of every compilation.

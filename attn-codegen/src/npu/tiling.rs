@@ -49,10 +49,7 @@ impl<'a> Tiling<'a> {
         let mut buffers = Buffers::for_vectors(tile, self.band, functions.values);
         buffers.add(Memory::Unified, "truth", BYTE, tile / 8, Some(functions.truths));
         buffers.floats("scores", tile, None);
-        buffers.floats("positions", keys, None);
-        if !key.storage.sparse {
-            buffers.floats("counting", keys, None);
-        }
+        ["positions", "counting"].into_iter().for_each(|name| buffers.floats(name, keys, None));
         let mut panels = vec![("k_panel", keys * key.qk_dim, Some(2))];
         if key.backward {
             ["lses", "deltas"].into_iter().for_each(|name| buffers.floats(name, LANES, None));

@@ -63,7 +63,9 @@ template <class T> struct LocalTensor : npu_model::Local {
 
 template <class T> struct GlobalTensor : npu_model::Global {
   void SetGlobalBuffer(T* buffer) { type = npu_model::TYPE<T>, address = uint64_t(buffer); }
-  void SetValue(uint64_t at, T value, MODEL_LINE) { MODEL_CALL(scalar_global({type, address + at * sizeof(T)}, &value, true)); }
+  void SetValue(uint64_t at, T value, MODEL_LINE) {
+    MODEL_CALL(scalar_global({type, address + at * sizeof(T)}, &value, true));
+  }
   T GetValue(uint64_t at, MODEL_LINE) const {
     T value;
     return MODEL_CALL(scalar_global({type, address + at * sizeof(T)}, &value, false)), value;
@@ -82,10 +84,16 @@ enum class HardEvent {
   MODEL_EVENTS(MTE2, MTE1), MODEL_EVENTS(MTE1, M), MODEL_EVENTS(M, FIX), MODEL_EVENTS(MTE2, V), MODEL_EVENTS(V, MTE3),
   MODEL_EVENTS(MTE2, MTE3), MODEL_EVENTS(S, V), MODEL_EVENTS(S, MTE2), MODEL_EVENTS(S, MTE3),
 };
-template <HardEvent E> void SetFlag(int32_t id, MODEL_LINE) { MODEL_CALL(set_flag(pipe_t(int(E) / 8), pipe_t(int(E) % 8), id)); }
-template <HardEvent E> void WaitFlag(int32_t id, MODEL_LINE) { MODEL_CALL(wait_flag(pipe_t(int(E) / 8), pipe_t(int(E) % 8), id)); }
+template <HardEvent E> void SetFlag(int32_t id, MODEL_LINE) {
+  MODEL_CALL(set_flag(pipe_t(int(E) / 8), pipe_t(int(E) % 8), id));
+}
+template <HardEvent E> void WaitFlag(int32_t id, MODEL_LINE) {
+  MODEL_CALL(wait_flag(pipe_t(int(E) / 8), pipe_t(int(E) % 8), id));
+}
 template <pipe_t PIPE> void PipeBarrier(MODEL_LINE) { MODEL_CALL(barrier(PIPE)); }
-template <uint8_t MODE, pipe_t PIPE> void CrossCoreSetFlag(uint16_t id, MODEL_LINE) { MODEL_CALL(signal_cores(MODE, PIPE, id)); }
+template <uint8_t MODE, pipe_t PIPE> void CrossCoreSetFlag(uint16_t id, MODEL_LINE) {
+  MODEL_CALL(signal_cores(MODE, PIPE, id));
+}
 inline void CrossCoreWaitFlag(uint16_t id, MODEL_LINE) { MODEL_CALL(await_cores(id)); }
 template <class T, CacheLine EXTENT> void DataCacheCleanAndInvalid(const GlobalTensor<T>& at, MODEL_LINE) {
   MODEL_CALL(clean_cache(at, EXTENT));
@@ -98,26 +106,42 @@ template <class T> struct InitConstValueParams { int64_t repeatTimes, blockNum, 
 
 template <class T> void SetAtomicAdd(MODEL_LINE) { MODEL_CALL(set_atomic_add(npu_model::TYPE<T>)); }
 inline void DisableDmaAtomic() { npu_model::disable_atomics(); }
-template <class T> void DataCopyPad(L(T) to, G(T) from, const DataCopyExtParams& p, const DataCopyPadExtParams<T>& pad, MODEL_LINE) {
+template <class T>
+void DataCopyPad(L(T) to, G(T) from, const DataCopyExtParams& p, const DataCopyPadExtParams<T>& pad, MODEL_LINE) {
   MODEL_CALL(copy_in(to, from, p, pad.isPad || pad.leftPadding || pad.rightPadding));
 }
-template <class T> void DataCopyPad(G(T) to, L(T) from, const DataCopyExtParams& p, MODEL_LINE) { MODEL_CALL(copy_out(to, from, p)); }
-template <class T> void DataCopy(L(T) to, G(T) from, const DataCopyParams& p, MODEL_LINE) { MODEL_CALL(copy_blocks(to, from, p)); }
-template <class T> void DataCopy(L(T) to, G(T) from, const Nd2NzParams& p, MODEL_LINE) { MODEL_CALL(copy_to_fractals(to, from, p)); }
+template <class T> void DataCopyPad(G(T) to, L(T) from, const DataCopyExtParams& p, MODEL_LINE) {
+  MODEL_CALL(copy_out(to, from, p));
+}
+template <class T> void DataCopy(L(T) to, G(T) from, const DataCopyParams& p, MODEL_LINE) {
+  MODEL_CALL(copy_blocks(to, from, p));
+}
+template <class T> void DataCopy(L(T) to, G(T) from, const Nd2NzParams& p, MODEL_LINE) {
+  MODEL_CALL(copy_to_fractals(to, from, p));
+}
 template <class T> void Fill(L(T) to, const InitConstValueParams<T>& p, MODEL_LINE) {
   MODEL_CALL(fill(to, p.repeatTimes, p.blockNum, p.dstGap, npu_model::bits_of(p.initValue)));
 }
 
-template <class T> void LoadData(L(T) to, L(T) from, const LoadData2DParams& p, MODEL_LINE) { MODEL_CALL(load_fractals(to, from, p)); }
-template <class T, class U, class S> void Mmad(L(T) c, L(U) a, L(S) b, const MmadParams& p, MODEL_LINE) { MODEL_CALL(multiply(c, a, b, p)); }
-template <class T, class U> void Fixpipe(G(T) to, L(U) from, const FixpipeParamsV220& p, MODEL_LINE) { MODEL_CALL(fixpipe(to, from, p)); }
+template <class T> void LoadData(L(T) to, L(T) from, const LoadData2DParams& p, MODEL_LINE) {
+  MODEL_CALL(load_fractals(to, from, p));
+}
+template <class T, class U, class S> void Mmad(L(T) c, L(U) a, L(S) b, const MmadParams& p, MODEL_LINE) {
+  MODEL_CALL(multiply(c, a, b, p));
+}
+template <class T, class U> void Fixpipe(G(T) to, L(U) from, const FixpipeParamsV220& p, MODEL_LINE) {
+  MODEL_CALL(fixpipe(to, from, p));
+}
 
 #define MODEL_VECTOR(op, ...) MODEL_CALL(elementwise(npu_model::Op::op, to, __VA_ARGS__))
 #define MODEL_UNARY(op) \
   template <class T> void op(L(T) to, L(T) a, int32_t count, MODEL_LINE) { MODEL_VECTOR(op, &a, nullptr, 0, {count}); }
 #define MODEL_BINARY(op) \
-  template <class T> void op(L(T) to, L(T) a, L(T) b, int32_t count, MODEL_LINE) { MODEL_VECTOR(op, &a, &b, 0, {count}); } \
-  template <class T> void op(L(T) to, L(T) a, L(T) b, int64_t mask, int64_t repeats, const BinaryRepeatParams& p, MODEL_LINE) { \
+  template <class T> void op(L(T) to, L(T) a, L(T) b, int32_t count, MODEL_LINE) { \
+    MODEL_VECTOR(op, &a, &b, 0, {count}); \
+  } \
+  template <class T> \
+  void op(L(T) to, L(T) a, L(T) b, int64_t mask, int64_t repeats, const BinaryRepeatParams& p, MODEL_LINE) { \
     MODEL_VECTOR(op, &a, &b, 0, npu_model::leading(mask, repeats, p)); \
   }
 #define MODEL_SCALAR(name, op) \
@@ -133,13 +157,18 @@ MODEL_SCALAR(ShiftRight, ShiftRight)
 template <class T> void Duplicate(L(T) to, const T& value, int32_t count, MODEL_LINE) {
   MODEL_VECTOR(Duplicate, nullptr, nullptr, npu_model::bits_of(value), {count});
 }
-template <class T> void Duplicate(L(T) to, const T& value, uint64_t mask[], int64_t repeats, int64_t block, int64_t repeat, MODEL_LINE) {
-  MODEL_VECTOR(Duplicate, nullptr, nullptr, npu_model::bits_of(value), {0, true, mask[1] ? 0 : mask[0], repeats, {block, 0, 0, repeat}});
+template <class T>
+void Duplicate(L(T) to, const T& value, uint64_t mask[], int64_t repeats, int64_t block, int64_t repeat, MODEL_LINE) {
+  MODEL_VECTOR(Duplicate, nullptr, nullptr, npu_model::bits_of(value),
+               {0, true, mask[1] ? 0 : mask[0], repeats, {block, 0, 0, repeat}});
 }
 template <class T> void Copy(L(T) to, L(T) a, int64_t mask, int64_t repeats, const CopyRepeatParams& p, MODEL_LINE) {
-  MODEL_VECTOR(Copy, &a, nullptr, 0, npu_model::leading(mask, repeats, {p.dstStride, p.srcStride, 0, p.dstRepeatSize, p.srcRepeatSize}));
+  MODEL_VECTOR(Copy, &a, nullptr, 0,
+               npu_model::leading(mask, repeats, {p.dstStride, p.srcStride, 0, p.dstRepeatSize, p.srcRepeatSize}));
 }
-template <class T, class U> void Cast(L(T) to, L(U) from, RoundMode mode, uint32_t count, MODEL_LINE) { MODEL_CALL(cast(to, from, mode, count)); }
+template <class T, class U> void Cast(L(T) to, L(U) from, RoundMode mode, uint32_t count, MODEL_LINE) {
+  MODEL_CALL(cast(to, from, mode, count));
+}
 template <class T, class U> void Compare(L(U) to, L(T) a, L(T) b, CMPMODE mode, uint32_t count, MODEL_LINE) {
   MODEL_CALL(compare(to, a, &b, 0, mode, count));
 }
@@ -155,7 +184,9 @@ template <class T, class U> void Select(L(T) to, L(U) bits, L(T) a, T b, SELMODE
 template <class T> void Gather(L(T) to, L(T) from, L(uint32_t) offsets, uint32_t base, uint32_t count, MODEL_LINE) {
   MODEL_CALL(gather(to, from, offsets, base, count));
 }
-template <class T> void Brcb(L(T) to, L(T) from, int64_t repeats, const BrcbRepeatParams& p, MODEL_LINE) { MODEL_CALL(broadcast(to, from, repeats, p)); }
+template <class T> void Brcb(L(T) to, L(T) from, int64_t repeats, const BrcbRepeatParams& p, MODEL_LINE) {
+  MODEL_CALL(broadcast(to, from, repeats, p));
+}
 template <ReduceType TYPE, class T>
 void ReduceRepeat(L(T) to, L(T) from, int32_t mask, int32_t repeats, int32_t to_repeat, int32_t block, int32_t repeat,
                   ReduceOrder order = ReduceOrder::ORDER_VALUE_INDEX, MODEL_LINE) {

@@ -25,10 +25,19 @@ struct DataCopyExtParams { int64_t blockCount, blockLen, srcStride, dstStride, r
 struct Nd2NzParams {
   int64_t ndNum, nValue, dValue, srcNdMatrixStride, srcDValue, dstNzC0Stride, dstNzNStride, dstNzMatrixStride;
 };
-struct LoadData2DParams { int64_t startIndex, repeatTimes, srcStride, sid, dstGap; bool ifTranspose; int64_t addrMode; };
+struct LoadData2DParams {
+  int64_t startIndex, repeatTimes, srcStride, sid, dstGap;
+  bool ifTranspose;
+  int64_t addrMode;
+};
 struct MmadParams { int64_t m = 0, n = 0, k = 0; bool cmatrixInitVal = true; };
-struct FixpipeParamsV220 { int64_t nSize = 0, mSize = 0, srcStride = 0, dstStride = 0; QuantMode_t quantPre = NoQuant; };
-struct BinaryRepeatParams { int64_t dstBlkStride, src0BlkStride, src1BlkStride, dstRepStride, src0RepStride, src1RepStride; };
+struct FixpipeParamsV220 {
+  int64_t nSize = 0, mSize = 0, srcStride = 0, dstStride = 0;
+  QuantMode_t quantPre = NoQuant;
+};
+struct BinaryRepeatParams {
+  int64_t dstBlkStride, src0BlkStride, src1BlkStride, dstRepStride, src0RepStride, src1RepStride;
+};
 struct CopyRepeatParams { int64_t dstStride, srcStride, dstRepeatSize, srcRepeatSize; };
 struct BrcbRepeatParams { int64_t dstBlkStride, dstRepStride; };
 }  // namespace AscendC
@@ -91,11 +100,13 @@ void fixpipe(const Global& to, const Local& from, const FixpipeParamsV220& param
 void elementwise(Op op, const Local& to, const Local* a, const Local* b, Bits scalar, const Extent& extent);
 void cast(const Local& to, const Local& from, RoundMode mode, int64_t count);
 void compare(const Local& to, const Local& a, const Local* b, Bits scalar, CMPMODE mode, int64_t count);
-void select(const Local& to, const Local& bits, const Local& a, const Local* b, Bits scalar, SELMODE mode, int64_t count);
+void select(const Local& to, const Local& bits, const Local& a, const Local* b, Bits scalar, SELMODE mode,
+            int64_t count);
 void gather(const Local& to, const Local& from, const Local& offsets, int64_t base, int64_t count);
 void broadcast(const Local& to, const Local& from, int64_t repeats, const BrcbRepeatParams& params);
 void reduce(ReduceType type, const Local& to, const Local& from, const Extent& extent, ReduceOrder order);
 
 // Queues a kernel. `run` calls it with a copy of `arguments`.
-void enqueue(bool mixed, uint32_t blocks, void* stream, void (*run)(const void*), const void* arguments, uint64_t bytes);
+void enqueue(bool mixed, uint32_t blocks, void* stream, void (*run)(const void*), const void* arguments,
+             uint64_t bytes);
 }  // namespace npu_model

@@ -11,7 +11,14 @@
 
 namespace npu_model {
 namespace {
-enum : int { SUCCESS = 0, INVALID = 100000, REPEATED = 100002, NO_CONTEXT = 107002, NO_MEMORY = 207001, KERNEL_FAULT = 507015 };
+enum : int {
+  SUCCESS = 0,
+  INVALID = 100000,
+  REPEATED = 100002,
+  NO_CONTEXT = 107002,
+  NO_MEMORY = 207001,
+  KERNEL_FAULT = 507015
+};
 enum : int { CAPTURING = 107030, NOT_CAPTURING = 107036 };
 enum : int { TO_DEVICE = 1, TO_HOST = 2, WITHIN_DEVICE = 3 };
 constexpr int CUBE_CORES_ATTRIBUTE = 102;
@@ -45,7 +52,8 @@ int64_t cube_cores() {
 std::string copy(void* to, size_t room, const void* from, size_t bytes, int kind) {
   if (bytes > room) return "a copy is larger than its destination";
   if (kind < TO_DEVICE || kind > WITHIN_DEVICE) return "an unknown kind of copy";
-  if (is_allocated(uint64_t(to), bytes) != (kind != TO_HOST) || is_allocated(uint64_t(from), bytes) != (kind != TO_DEVICE))
+  if (is_allocated(uint64_t(to), bytes) != (kind != TO_HOST) ||
+      is_allocated(uint64_t(from), bytes) != (kind != TO_DEVICE))
     return "a copy's memory is not where its kind says";
   return std::memcpy(to, from, bytes), "";
 }
@@ -72,14 +80,17 @@ int finish(Stream& stream) {
 
 bool is_allocated(uint64_t address, uint64_t bytes) {
   auto next = allocations.upper_bound(address);
-  return next != allocations.begin() && (--next, address - next->first <= next->second && bytes <= next->first + next->second - address);
+  return next != allocations.begin() &&
+         (--next, address - next->first <= next->second && bytes <= next->first + next->second - address);
 }
 
-void enqueue(bool mixed, uint32_t blocks, void* stream, void (*run)(const void*), const void* arguments, uint64_t bytes) {
+void enqueue(bool mixed, uint32_t blocks, void* stream, void (*run)(const void*), const void* arguments,
+             uint64_t bytes) {
   const std::lock_guard lock(mutex);
   const std::vector<char> saved((const char*)arguments, (const char*)arguments + bytes);
   if (!has_device) refuse(NO_CONTEXT, "a launch from a thread without a device");
-  else if (blocks < 1 || blocks > (mixed ? 1 : 2) * cube_cores()) refuse(INVALID, "a launch of no blocks, or of more than there are cores");
+  else if (blocks < 1 || blocks > (mixed ? 1 : 2) * cube_cores())
+    refuse(INVALID, "a launch of no blocks, or of more than there are cores");
   else later(stream, [=] { return run_kernel(mixed, blocks, run, saved.data()); });
 }
 
@@ -104,12 +115,14 @@ int aclInit(const char*) {
 
 int aclrtSetDevice(int32_t device) {
   const std::lock_guard lock(mutex);
-  if (!initialised || device != 0) return refuse(INVALID, initialised ? "the model has only device 0" : "aclInit has not been called");
+  if (!initialised || device != 0)
+    return refuse(INVALID, initialised ? "the model has only device 0" : "aclInit has not been called");
   return has_device = true, SUCCESS;
 }
 
 int aclrtGetDeviceInfo(uint32_t device, int attribute, int64_t* value) {
-  return device == 0 && attribute == CUBE_CORES_ATTRIBUTE ? (*value = cube_cores(), SUCCESS) : refuse(INVALID, "no such attribute");
+  return device == 0 && attribute == CUBE_CORES_ATTRIBUTE ? (*value = cube_cores(), SUCCESS)
+                                                          : refuse(INVALID, "no such attribute");
 }
 
 int aclrtCreateStream(void** stream) {
@@ -141,7 +154,8 @@ int aclrtMalloc(void** address, size_t bytes, int) {
 int aclrtFree(void* address) {
   OUTSIDE_CAPTURE;
   const auto allocation = allocations.extract(uint64_t(address));
-  return allocation ? (munmap(address, allocation.mapped() + GAP), SUCCESS) : refuse(INVALID, "there is no such allocation");
+  return allocation ? (munmap(address, allocation.mapped() + GAP), SUCCESS)
+                    : refuse(INVALID, "there is no such allocation");
 }
 
 int aclrtMemcpy(void* to, size_t room, const void* from, size_t bytes, int kind) {

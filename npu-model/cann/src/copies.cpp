@@ -37,7 +37,8 @@ void copy_in(const Local& to, const Global& from, const DataCopyExtParams& p, bo
 void copy_out(const Global& to, const Local& from, const DataCopyExtParams& p) {
   issue(PIPE_MTE3), require_rows(from, p);
   for (int64_t row = 0; row < p.blockCount && p.blockLen; row++) {
-    const uint8_t* bytes = touch(from, row * (whole_blocks(p.blockLen) + p.srcStride * BLOCK), p.blockLen, Access::Read);
+    const uint8_t* bytes =
+        touch(from, row * (whole_blocks(p.blockLen) + p.srcStride * BLOCK), p.blockLen, Access::Read);
     store(to.address + row * (p.blockLen + p.dstStride), bytes, p.blockLen, to.type);
   }
 }
@@ -72,8 +73,10 @@ void copy_to_fractals(const Local& to, const Global& from, const Nd2NzParams& p)
 
 void fill(const Local& to, int64_t repeats, int64_t blocks, int64_t gap, Bits value) {
   issue(PIPE_MTE2), require_place(to, Space::L1, BLOCK), require_type(to.type, {Type::U16, Type::F16, Type::BF16});
-  require_range("repeatTimes", repeats, 0, 32767), require_range("blockNum", blocks, 0, 32767), require_range("dstGap", gap, 0, 32767);
+  require_range("repeatTimes", repeats, 0, 32767), require_range("blockNum", blocks, 0, 32767),
+      require_range("dstGap", gap, 0, 32767);
   for (int64_t run = 0; run < repeats; run++)
-    std::fill_n((uint16_t*)touch(to, run * (blocks + gap) * BLOCK, blocks * BLOCK, Access::Write), blocks * BLOCK / 2, value);
+    std::fill_n((uint16_t*)touch(to, run * (blocks + gap) * BLOCK, blocks * BLOCK, Access::Write), blocks * BLOCK / 2,
+                value);
 }
 }  // namespace npu_model

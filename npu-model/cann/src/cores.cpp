@@ -60,7 +60,8 @@ void run_core() {
   for (int from = 0; from < PIPES; from++) {
     for (int to = 0; to < PIPES; to++)
       for (int id = 0; id <= LAST_EVENT; id++)
-        if (core->flags[from][to][id].set) fault("unmatched flag: %s_%s %d is never waited for", name_of(from), name_of(to), id);
+        if (core->flags[from][to][id].set)
+          fault("unmatched flag: %s_%s %d is never waited for", name_of(from), name_of(to), id);
     if (from != PIPE_S && core->clocks[PIPE_S][core->agent(from)] < core->issued[from])
       fault("missing barrier: %s may still be running; end with PipeBarrier<PIPE_ALL>", name_of(from));
   }

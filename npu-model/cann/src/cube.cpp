@@ -1,5 +1,5 @@
-// The cube unit. A fractal is 16 by 16. L0A orders fractals and their elements by row, L0B its fractals by row and their
-// elements by column, and L0C its fractals by column and their elements by row.
+// The cube unit. A fractal is 16 by 16. L0A orders fractals and their elements by row, L0B its fractals by row and
+// their elements by column, and L0C its fractals by column and their elements by row.
 #include "model.h"
 
 namespace npu_model {
@@ -25,7 +25,8 @@ void load_fractals(const Local& to, const Local& from, const LoadData2DParams& p
   require_range("srcStride", p.srcStride, 0, 65535), require_range("dstGap", p.dstGap, 0, 65535);
   require_range("sid", p.sid, 0, 0), require_range("addrMode", p.addrMode, 0, 0);
   for (int64_t at = 0; at < p.repeatTimes; at++) {
-    const auto* source = (const uint16_t*)touch(from, (p.startIndex + at * p.srcStride) * FRACTAL, FRACTAL, Access::ReadAnything);
+    const auto* source =
+        (const uint16_t*)touch(from, (p.startIndex + at * p.srcStride) * FRACTAL, FRACTAL, Access::ReadAnything);
     auto* target = (uint16_t*)touch(to, at * (1 + p.dstGap) * FRACTAL, FRACTAL, Access::Write);
     if (!p.ifTranspose) std::memcpy(target, source, FRACTAL);
     else for (int64_t place = 0; place < AREA; place++) target[place] = source[place % SIDE * SIDE + place / SIDE];
@@ -33,14 +34,16 @@ void load_fractals(const Local& to, const Local& from, const LoadData2DParams& p
 }
 
 void multiply(const Local& c, const Local& a, const Local& b, const MmadParams& p) {
-  issue(PIPE_M), require_place(c, Space::L0C, 1024), require_place(a, Space::L0A, FRACTAL), require_place(b, Space::L0B, FRACTAL);
+  issue(PIPE_M), require_place(c, Space::L0C, 1024), require_place(a, Space::L0A, FRACTAL),
+      require_place(b, Space::L0B, FRACTAL);
   require_type(c.type, {Type::F32}), require_type(a.type, {Type::F16, Type::BF16}), require_type(b.type, {a.type});
   require_range("m", p.m, 0, 4095), require_range("n", p.n, 0, 4095), require_range("k", p.k, 0, 4095);
   require_infinities();
   if (!p.m || !p.n || !p.k) return;
   const int64_t ms = fractals(p.m), ns = fractals(p.n), ks = fractals(p.k);
   // The chip itself orders a large product after the one that it adds to.
-  if (!p.cmatrixInitVal && (p.m / SIDE) * (p.n / SIDE) >= 10) core->clocks[PIPE_M][core->agent(PIPE_M)] = core->issued[PIPE_M] - 1;
+  if (!p.cmatrixInitVal && (p.m / SIDE) * (p.n / SIDE) >= 10)
+    core->clocks[PIPE_M][core->agent(PIPE_M)] = core->issued[PIPE_M] - 1;
   const auto* left = (const uint16_t*)touch(a, 0, ms * ks * FRACTAL, Access::Read);
   const auto* right = (const uint16_t*)touch(b, 0, ks * ns * FRACTAL, Access::Read);
   if (!p.cmatrixInitVal) touch(c, 0, ms * ns * AREA * 4, Access::Read);
@@ -50,7 +53,8 @@ void multiply(const Local& c, const Local& a, const Local& b, const MmadParams& 
   wide.resize(p.k * p.n), sums.resize(p.n);
   for (int64_t k = 0; k < p.k; k++)
     for (int64_t n = 0; n < p.n; n++)
-      wide[k * p.n + n] = operand(right[(k / SIDE * ns + n / SIDE) * AREA + n % SIDE * SIDE + k % SIDE], b.type, "right");
+      wide[k * p.n + n] =
+          operand(right[(k / SIDE * ns + n / SIDE) * AREA + n % SIDE * SIDE + k % SIDE], b.type, "right");
   for (int64_t m = 0; m < p.m; m++) {
     std::fill(sums.begin(), sums.end(), 0.f);
     for (int64_t k = 0; k < p.k; k++) {

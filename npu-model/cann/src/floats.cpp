@@ -6,7 +6,8 @@ float widen(uint16_t bits, Type type) {
   if (type == Type::BF16) return reinterpret<float>(uint32_t(bits) << 16);
   const uint32_t sign = uint32_t(bits & 0x8000) << 16, size = bits & 0x7fff;
   if (size >= 0x7c00) return reinterpret<float>(sign | 0x7f800000 | size << 13);
-  return reinterpret<float>(sign | reinterpret<uint32_t>(size < 0x400 ? size * 0x1p-24f : reinterpret<float>((size << 13) + (112 << 23))));
+  return reinterpret<float>(
+      sign | reinterpret<uint32_t>(size < 0x400 ? size * 0x1p-24f : reinterpret<float>((size << 13) + (112 << 23))));
 }
 
 // To nearest, ties to even. Poison stays poison.

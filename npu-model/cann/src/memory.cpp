@@ -31,8 +31,8 @@ bool has_finished(int agent, uint32_t instruction) {
 const char* verb(Access access) { return access == Access::Write || access == Access::Add ? "writes" : "reads"; }
 
 [[noreturn]] void hazard(Space space, int64_t address, Access access, int other, const char* doing) {
-  fault("hazard: %s %s %s at %#lx, which %s may still be %s", name_of(core->pipe), verb(access), SPACE_NAMES[int(space)],
-        address, name_of(other), doing);
+  fault("hazard: %s %s %s at %#lx, which %s may still be %s", name_of(core->pipe), verb(access),
+        SPACE_NAMES[int(space)], address, name_of(other), doing);
 }
 
 void use_line(std::vector<GlobalUse>& uses, GlobalUse use) {
@@ -41,11 +41,15 @@ void use_line(std::vector<GlobalUse>& uses, GlobalUse use) {
     const bool overlaps = old.begin < use.end && use.begin < old.end;
     const bool commutes = old.access == use.access && use.access != Access::Write;
     if (overlaps && !commutes && (old.block != block || !has_finished(old.agent, old.instruction)))
-      fault("hazard: %s %s global memory that %s of %s %s, and nothing orders the two", name_of(core->pipe), verb(use.access),
-            name_of(old.agent % PIPES), old.block != block ? "another block" : old.agent / PIPES == core->index ? "this core" : "another core",
+      fault("hazard: %s %s global memory that %s of %s %s, and nothing orders the two", name_of(core->pipe),
+            verb(use.access), name_of(old.agent % PIPES),
+            old.block != block                 ? "another block"
+            : old.agent / PIPES == core->index ? "this core"
+                                               : "another core",
             verb(old.access));
     const bool covered = use.begin <= old.begin && old.end <= use.end;
-    const bool same = commutes && (old.block == block ? old.agent == use.agent : old.begin == use.begin && old.end == use.end);
+    const bool same =
+        commutes && (old.block == block ? old.agent == use.agent : old.begin == use.begin && old.end == use.end);
     if (!covered || !(same || use.access == Access::Write)) {
       at++;
       continue;
@@ -78,27 +82,33 @@ void require_type(Type type, std::initializer_list<Type> legal) {
 }
 
 Space space_of(const Local& tensor) {
-  constexpr Space spaces[] = {Space::UB, Space::UB, Space::UB, Space::L1, Space::L1, Space::L0A, Space::L0B, Space::L0C};
+  constexpr Space spaces[] = {Space::UB, Space::UB,  Space::UB,  Space::L1,
+                              Space::L1, Space::L0A, Space::L0B, Space::L0C};
   return spaces[int(tensor.position)];
 }
 
 void require_place(const Local& tensor, Space space, int64_t alignment) {
   const char* const name = SPACE_NAMES[int(space)];
-  if (space_of(tensor) != space) fault("wrong buffer: an operand is in %s, not in %s", SPACE_NAMES[int(space_of(tensor))], name);
+  if (space_of(tensor) != space)
+    fault("wrong buffer: an operand is in %s, not in %s", SPACE_NAMES[int(space_of(tensor))], name);
   if (!has_space(*core, space)) fault("wrong core: it has no %s", name);
-  if (tensor.address % alignment) fault("misaligned: %s address %#lx is not a multiple of %ld", name, tensor.address, alignment);
+  if (tensor.address % alignment)
+    fault("misaligned: %s address %#lx is not a multiple of %ld", name, tensor.address, alignment);
 }
 
 void declare(const Local& tensor) {
   const int space = int(space_of(tensor));
   require_place(tensor, Space(space), BLOCK);
-  if (tensor.end > CAPACITY[space]) fault("over capacity: a tensor ends at %ld, but %s has %ld bytes", tensor.end, SPACE_NAMES[space], CAPACITY[space]);
+  if (tensor.end > CAPACITY[space])
+    fault("over capacity: a tensor ends at %ld, but %s has %ld bytes", tensor.end, SPACE_NAMES[space], CAPACITY[space]);
 }
 
 uint8_t* touch(const Local& tensor, int64_t offset, int64_t bytes, Access access) {
   const Space space = space_of(tensor);
   const int64_t begin = tensor.address + offset, end = begin + bytes;
-  if (end > tensor.end) fault("out of bounds: it %s %ld bytes past a tensor in %s", verb(access), end - tensor.end, SPACE_NAMES[int(space)]);
+  if (end > tensor.end)
+    fault("out of bounds: it %s %ld bytes past a tensor in %s", verb(access), end - tensor.end,
+          SPACE_NAMES[int(space)]);
   Memory& memory = core->memories[int(space)];
   const int pipe = core->pipe;
   const uint32_t now = core->issued[pipe];
@@ -108,9 +118,11 @@ uint8_t* touch(const Local& tensor, int64_t offset, int64_t bytes, Access access
   for (int64_t at = begin / BLOCK; bytes > 0 && at * BLOCK < end; at++) {
     Uses& uses = memory.uses[at];
     const bool is_own = uses.writer == uint32_t(pipe) && uses.written == now;
-    if (uses.written > finished[uses.writer] && !(is_own && access == Access::Write)) hazard(space, at * BLOCK, access, uses.writer, "writing");
+    if (uses.written > finished[uses.writer] && !(is_own && access == Access::Write))
+      hazard(space, at * BLOCK, access, uses.writer, "writing");
     if (access != Access::Write) {
-      if (!uses.written && access == Access::Read) fault("uninitialised: nothing has written %s at %#lx", SPACE_NAMES[int(space)], at * BLOCK);
+      if (!uses.written && access == Access::Read)
+        fault("uninitialised: nothing has written %s at %#lx", SPACE_NAMES[int(space)], at * BLOCK);
       uses.read[pipe] = now;
       continue;
     }
@@ -125,7 +137,8 @@ uint8_t* touch(const Local& tensor, int64_t offset, int64_t bytes, Access access
 }
 
 uint8_t* touch(uint64_t address, int64_t bytes, Access access) {
-  if (!is_allocated(address, bytes)) fault("out of bounds: it %s %ld bytes of global memory outside every allocation", verb(access), bytes);
+  if (!is_allocated(address, bytes))
+    fault("out of bounds: it %s %ld bytes of global memory outside every allocation", verb(access), bytes);
   for (uint64_t line = address / LINE * LINE; line < address + bytes; line += LINE) {
     const uint16_t begin = std::max(address, line) - line, end = std::min(address + bytes, line + LINE) - line;
     use_line(global_uses[line / LINE], {begin, end, access, core->agent(core->pipe), core->issued[core->pipe], block});
@@ -152,6 +165,8 @@ void scalar_global(const Global& at, void* value, bool write) {
 
 void clean_cache(const Global& at, CacheLine extent) {
   auto& dirty = core->dirty;
-  dirty.erase(extent == CacheLine::ENTIRE_DATA_CACHE ? dirty.begin() : std::remove(dirty.begin(), dirty.end(), at.address / CACHE_LINE), dirty.end());
+  dirty.erase(extent == CacheLine::ENTIRE_DATA_CACHE ? dirty.begin()
+                                                     : std::remove(dirty.begin(), dirty.end(), at.address / CACHE_LINE),
+              dirty.end());
 }
 }  // namespace npu_model

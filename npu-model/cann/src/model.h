@@ -1,8 +1,8 @@
 // The state of a running block: one cube core and two vector cores.
 //
-// An instruction takes effect when it is issued. What makes the model strict is that each pipe has a vector clock, which
-// only flags and barriers advance: two accesses to the same bytes that the clocks leave unordered are a fault, whichever
-// order the chip would happen to run them in.
+// An instruction takes effect when it is issued. What makes the model strict is that each pipe has a vector clock,
+// which only flags and barriers advance: two accesses to the same bytes that the clocks leave unordered are a fault,
+// whichever order the chip would happen to run them in.
 #pragma once
 #include <ucontext.h>
 

@@ -13,7 +13,8 @@ void start(std::initializer_list<const Local*> operands) {
 }
 
 // A source may be the destination itself, or apart from it.
-const uint8_t* source(const Local& from, int64_t offset, int64_t bytes, const Local& to, int64_t to_offset, int64_t to_bytes) {
+const uint8_t* source(const Local& from, int64_t offset, int64_t bytes, const Local& to, int64_t to_offset,
+                      int64_t to_bytes) {
   const int64_t begin = from.address + offset, to_begin = to.address + to_offset;
   if (begin < to_begin + to_bytes && to_begin < begin + bytes && (begin != to_begin || bytes != to_bytes))
     fault("overlap: a source and the destination overlap in part");
@@ -32,7 +33,8 @@ void require_repeats(const Extent& extent, int64_t widest_stride) {
   const BinaryRepeatParams& s = extent.strides;
   require_range("repeatTime", extent.repeats, 0, 255);
   if (!extent.mask) fault("out of range: the mask must have 1 to 64 lanes");
-  for (int64_t stride : {s.dstBlkStride, s.src0BlkStride, s.src1BlkStride, s.dstRepStride, s.src0RepStride, s.src1RepStride})
+  for (int64_t stride :
+       {s.dstBlkStride, s.src0BlkStride, s.src1BlkStride, s.dstRepStride, s.src0RepStride, s.src1RepStride})
     require_range("a stride", stride, 0, widest_stride);
 }
 
@@ -54,7 +56,10 @@ void apply(Op op, Type type, void* to, const void* a, const void* b, Bits scalar
     switch (op) {
       CASE(Add, float, x + y); CASE(Sub, float, x - y); CASE(Mul, float, x * y); CASE(Div, float, x / y);
       CASE(Max, float, greater(x, y)); CASE(Min, float, lesser(x, y));
-      CASE(Abs, float, std::fabs(x)); CASE(Exp, float, x < -104 ? 0 : std::exp(x)); CASE(Ln, float, std::log(x)); CASE(Sqrt, float, std::sqrt(x));
+      CASE(Abs, float, std::fabs(x));
+      CASE(Exp, float, x < -104 ? 0 : std::exp(x));
+      CASE(Ln, float, std::log(x));
+      CASE(Sqrt, float, std::sqrt(x));
       default: break;
     }
   } else if (type == Type::I32) {
@@ -83,8 +88,10 @@ void repeat(Op op, const Local& to, const Local* a, const Local* b, Bits scalar,
     const uint8_t lanes = extent.mask >> at * BLOCK_LANES;
     if (!lanes) continue;
     const int64_t place = (index * s.dstRepStride + at * s.dstBlkStride) * BLOCK;
-    const auto* x = a ? touch(*a, (index * s.src0RepStride + at * s.src0BlkStride) * BLOCK, BLOCK, Access::Read) : nullptr;
-    const auto* y = b ? touch(*b, (index * s.src1RepStride + at * s.src1BlkStride) * BLOCK, BLOCK, Access::Read) : nullptr;
+    const auto* x =
+        a ? touch(*a, (index * s.src0RepStride + at * s.src0BlkStride) * BLOCK, BLOCK, Access::Read) : nullptr;
+    const auto* y =
+        b ? touch(*b, (index * s.src1RepStride + at * s.src1BlkStride) * BLOCK, BLOCK, Access::Read) : nullptr;
     uint32_t result[BLOCK_LANES], *target = (uint32_t*)touch(to, place, BLOCK, Access::Write);
     apply(op, to.type, result, x, y, scalar, BLOCK_LANES);
     for (int lane = 0; lane < BLOCK_LANES; lane++)
@@ -93,10 +100,14 @@ void repeat(Op op, const Local& to, const Local* a, const Local* b, Bits scalar,
 }
 
 float rounded(float value, RoundMode mode) {
-  return mode == RoundMode::CAST_FLOOR ? std::floor(value) : mode == RoundMode::CAST_TRUNC ? std::trunc(value) : std::nearbyint(value);
+  return mode == RoundMode::CAST_FLOOR   ? std::floor(value)
+         : mode == RoundMode::CAST_TRUNC ? std::trunc(value)
+                                         : std::nearbyint(value);
 }
 
-int32_t saturated(float value) { return value != value ? 0 : value >= 0x1p31f ? INT32_MAX : int32_t(std::max(value, -0x1p31f)); }
+int32_t saturated(float value) {
+  return value != value ? 0 : value >= 0x1p31f ? INT32_MAX : int32_t(std::max(value, -0x1p31f));
+}
 
 template <class T> bool holds(CMPMODE mode, T x, T y) {
   const bool outcomes[] = {x < y, x > y, x == y, x <= y, x >= y, x != y};
@@ -129,10 +140,16 @@ void cast(const Local& to, const Local& from, RoundMode mode, int64_t count) {
   void* out = touch(to, 0, count * size_of(to.type), Access::Write);
   const bool plain = mode == RoundMode::CAST_NONE, nearest = mode == RoundMode::CAST_RINT;
   const auto is = [&](Type source, Type target) { return from.type == source && to.type == target; };
-#define CONVERT(From, To, value) for (int64_t at = 0; at < count; at++) { const From x = ((const From*)in)[at]; ((To*)out)[at] = value; }
+#define CONVERT(From, To, value) \
+  for (int64_t at = 0; at < count; at++) { \
+    const From x = ((const From*)in)[at]; \
+    ((To*)out)[at] = value; \
+  }
   if (is(Type::U8, Type::F16) && plain) CONVERT(uint8_t, uint16_t, narrow(x, Type::F16))
-  else if ((is(Type::F16, Type::F32) || is(Type::BF16, Type::F32)) && plain) CONVERT(uint16_t, float, widen(x, from.type))
-  else if ((is(Type::F32, Type::F16) && plain) || ((is(Type::F32, Type::F16) || is(Type::F32, Type::BF16)) && nearest)) CONVERT(float, uint16_t, narrow(x, to.type))
+  else if ((is(Type::F16, Type::F32) || is(Type::BF16, Type::F32)) && plain)
+    CONVERT(uint16_t, float, widen(x, from.type))
+  else if ((is(Type::F32, Type::F16) && plain) || ((is(Type::F32, Type::F16) || is(Type::F32, Type::BF16)) && nearest))
+    CONVERT(float, uint16_t, narrow(x, to.type))
   else if (is(Type::I32, Type::F32) && (plain || nearest)) CONVERT(int32_t, float, float(x))
   else if (is(Type::F32, Type::I32) && !plain) CONVERT(float, int32_t, saturated(rounded(x, mode)))
   else if (is(Type::F32, Type::F32) && !plain) CONVERT(float, float, rounded(x, mode))
@@ -149,12 +166,16 @@ void compare(const Local& to, const Local& a, const Local* b, Bits scalar, CMPMO
   std::memset(bits, 0, count / 8);
   for (int64_t at = 0; at < count; at++) {
     const Bits other = b ? y[at] : scalar;
-    bits[at / 8] |= (a.type == Type::I32 ? x[at] == other : holds(mode, reinterpret<float>(x[at]), reinterpret<float>(other))) << at % 8;
+    bits[at / 8] |=
+        (a.type == Type::I32 ? x[at] == other : holds(mode, reinterpret<float>(x[at]), reinterpret<float>(other)))
+        << at % 8;
   }
 }
 
-void select(const Local& to, const Local& mask, const Local& a, const Local* b, Bits scalar, SELMODE mode, int64_t count) {
-  start({&to, &mask, &a, b}), require_type(to.type, {Type::F32}), require_type(mask.type, {Type::U8, Type::U16, Type::U32});
+void select(const Local& to, const Local& mask, const Local& a, const Local* b, Bits scalar, SELMODE mode,
+            int64_t count) {
+  start({&to, &mask, &a, b}), require_type(to.type, {Type::F32}),
+      require_type(mask.type, {Type::U8, Type::U16, Type::U32});
   require_range("selMode", int(mode), b ? 2 : 1, b ? 2 : 1);
   const uint8_t* bits = source(mask, 0, (count + 7) / 8, to, 0, 4 * count);
   const auto *x = whole<Bits>(&a, count, to, 4 * count), *y = whole<Bits>(b, count, to, 4 * count);
@@ -178,7 +199,8 @@ void broadcast(const Local& to, const Local& from, int64_t repeats, const BrcbRe
   require_range("repeatTime", repeats, 0, 255), require_range("dstBlkStride", p.dstBlkStride, 1, 65535);
   const auto* values = (const Bits*)touch(from, 0, repeats * BLOCK, Access::Read);
   for (int64_t at = 0; at < 8 * repeats; at++)
-    std::fill_n((Bits*)touch(to, (at / 8 * p.dstRepStride + at % 8 * p.dstBlkStride) * BLOCK, BLOCK, Access::Write), BLOCK_LANES, values[at]);
+    std::fill_n((Bits*)touch(to, (at / 8 * p.dstRepStride + at % 8 * p.dstBlkStride) * BLOCK, BLOCK, Access::Write),
+                BLOCK_LANES, values[at]);
 }
 
 void reduce(ReduceType type, const Local& to, const Local& from, const Extent& extent, ReduceOrder order) {
@@ -189,7 +211,8 @@ void reduce(ReduceType type, const Local& to, const Local& from, const Extent& e
     float lanes[LANES];
     int64_t count = __builtin_popcountll(extent.mask);
     for (int64_t at = 0; at * BLOCK_LANES < count; at++)
-      std::memcpy(lanes + at * BLOCK_LANES, touch(from, (index * s.src0RepStride + at * s.src0BlkStride) * BLOCK, BLOCK, Access::Read), BLOCK);
+      std::memcpy(lanes + at * BLOCK_LANES,
+                  touch(from, (index * s.src0RepStride + at * s.src0BlkStride) * BLOCK, BLOCK, Access::Read), BLOCK);
     // Neighbours first, as a binary tree.
     for (int64_t step = 1; step < count; step *= 2)
       for (int64_t at = 0; at + step < count; at += 2 * step) {

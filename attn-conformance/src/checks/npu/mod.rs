@@ -7,16 +7,20 @@ mod planted;
 mod refusals;
 mod steps;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use attn_npu::Cann;
 use attnsmith::{DType, Implementation, Npu};
 
 use super::{Check, checks};
-use crate::Target;
 use crate::case::Case;
+use crate::{LeftOut, Target};
 
 /// The most multiplications in a case that the model is given, unless a check has no smaller one.
 const MODEL_WORK: usize = 1 << 27;
+
+/// Words in the names of the checks that need a step which the NPU refuses.
+const LACKING_STEPS: [&str; 11] =
+    ["f32", "fp8", "rope", "rotate", "restore", "project", "locate", "page_table", "multi_step", "compress", "compact"];
 
 /// The one target, and every check.
 pub fn npu_suite(on_model: bool) -> Result<(Vec<Target<Npu>>, Vec<Check<Npu>>)> {
@@ -32,7 +36,7 @@ pub fn npu_suite(on_model: bool) -> Result<(Vec<Target<Npu>>, Vec<Check<Npu>>)> 
     let planted = if on_model { planted::checks() } else { Vec::new() };
     let own =
         [refusals::checks(), caches::checks(), steps::checks(), expressions::checks(), graphs::checks(&cann), planted];
-    Ok((vec![target], own.into_iter().flatten().map(Check::quick).chain(checks()).collect()))
+    Ok((vec![target], own.into_iter().flatten().map(Check::quick).chain(checks().into_iter().map(without_lacking_steps)).collect()))
 }
 
 /// `refusals` checks that each of the others is refused by name.
@@ -46,4 +50,10 @@ fn is_served(case: &Case) -> bool {
         case.backward.is_some_and(|backward| backward.mask_gradient),
     ];
     !lacks.contains(&true)
+}
+
+fn without_lacking_steps(check: Check<Npu>) -> Check<Npu> {
+    let is_of_steps = check.name.starts_with("steps::") || check.name.starts_with("cache::");
+    let is_lacking = is_of_steps && LACKING_STEPS.iter().any(|word| check.name.contains(word));
+    if is_lacking { Check { body: Box::new(|_| bail!(LeftOut)), ..check } } else { check }
 }
