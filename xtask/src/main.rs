@@ -7,6 +7,7 @@ mod candle;
 mod cases;
 mod cuda;
 mod lint;
+mod npu;
 mod package;
 mod queue;
 mod support;
@@ -23,6 +24,7 @@ type Task = (&'static str, &'static str, fn() -> Result<()>);
 
 /// `all` starts them in this order, so the longest come first.
 const CHECKS: &[Task] = &[
+    ("npu", "the Ascend C kernels pass on the model of the chip, and ACL's calls match its header", npu::check),
     ("wheel", "pip builds the wheel, and the Python tests pass where it is installed", wheel::check),
     ("candle", "attn-candle passes clippy and its tests, and generates the tokens of transformers", candle::check),
     ("clippy", "clippy and rustdoc have no warning, in tests either", lint::clippy),
@@ -38,6 +40,8 @@ const CHECKS: &[Task] = &[
 const CHORES: &[Task] = &[
     ("cuda-all", "as `cuda`, for every kernel of every spec file", cuda::check_all),
     ("arm", "the NEON kernels pass a sample of the conformance suite under qemu-user", arm::check),
+    ("npu-all", "as `npu`, with the whole conformance suite", npu::check_all),
+    ("npu-hardware", "builds with bisheng, and runs the conformance suite on an Ascend NPU", npu::on_hardware),
     ("bundle", "puts the programs and cases for a GPU machine in .carry/", bundle::write),
     ("support", "rewrites the key table in docs/support.md", support::write),
 ];

@@ -1,6 +1,6 @@
 //! Runs programs, and installs those that a bare machine lacks.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -47,6 +47,18 @@ pub fn output(command: &mut Command) -> Result<String> {
 pub fn require_component(component: &str, subcommand: &str) -> Result<()> {
     let is_present = output(cargo(subcommand).arg("--version")).is_ok();
     if is_present { Ok(()) } else { run(command("rustup").args(["component", "add", component])) }
+}
+
+/// What a build needs to run bindgen: libclang from its wheel, unless `LIBCLANG_PATH` names another.
+pub fn bindgen_environment() -> Result<Vec<(&'static str, OsString)>> {
+    let of_wheel = || -> Result<OsString> {
+        let script = "import clang; print(clang.__path__[0] + '/native', end='')";
+        Ok(output(Python::with(&["libclang==18.*"])?.interpreter().args(["-c", script]))?.into())
+    };
+    let libclang = std::env::var_os("LIBCLANG_PATH").map_or_else(of_wheel, Ok)?;
+    // The wheel lacks the compiler's own headers, such as stddef.h.
+    let headers = output(command("gcc").arg("-print-file-name=include"))?;
+    Ok(vec![("LIBCLANG_PATH", libclang), ("BINDGEN_EXTRA_CLANG_ARGS", format!("-idirafter {}", headers.trim()).into())])
 }
 
 /// The checks' own virtual environment: `.tools/venv`, or the one that `ATTN_VENV` names.

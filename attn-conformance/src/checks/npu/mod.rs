@@ -6,6 +6,7 @@ mod graphs;
 mod planted;
 mod refusals;
 mod steps;
+mod training;
 
 use anyhow::{Result, bail};
 use attn_npu::Cann;
@@ -19,8 +20,7 @@ use crate::{LeftOut, Target};
 const MODEL_WORK: usize = 1 << 27;
 
 /// Words in the names of the checks that need a step which the NPU refuses.
-const LACKING_STEPS: [&str; 11] =
-    ["f32", "fp8", "rope", "rotate", "restore", "project", "locate", "page_table", "multi_step", "compress", "compact"];
+const LACKING_STEPS: &str = "f32 fp8 rope rotate restore project locate page_table multi_step select compress compact";
 
 /// The one target, and every check.
 pub fn npu_suite(on_model: bool) -> Result<(Vec<Target<Npu>>, Vec<Check<Npu>>)> {
@@ -34,9 +34,19 @@ pub fn npu_suite(on_model: bool) -> Result<(Vec<Target<Npu>>, Vec<Check<Npu>>)> 
     let target = Target { max_work, ..Target::new("auto", device, Implementation::Auto).serving(is_served) };
     // On a chip these bugs would hang it, or do nothing.
     let planted = if on_model { planted::checks() } else { Vec::new() };
-    let own =
-        [refusals::checks(), caches::checks(), steps::checks(), expressions::checks(), graphs::checks(&cann), planted];
-    Ok((vec![target], own.into_iter().flatten().map(Check::quick).chain(checks().into_iter().map(without_lacking_steps)).collect()))
+    let own = [
+        refusals::checks(),
+        caches::checks(),
+        steps::checks(),
+        expressions::checks(),
+        training::checks(),
+        graphs::checks(&cann),
+        planted,
+    ];
+    Ok((
+        vec![target],
+        own.into_iter().flatten().map(Check::quick).chain(checks().into_iter().map(without_lacking_steps)).collect(),
+    ))
 }
 
 /// `refusals` checks that each of the others is refused by name.
@@ -54,6 +64,6 @@ fn is_served(case: &Case) -> bool {
 
 fn without_lacking_steps(check: Check<Npu>) -> Check<Npu> {
     let is_of_steps = check.name.starts_with("steps::") || check.name.starts_with("cache::");
-    let is_lacking = is_of_steps && LACKING_STEPS.iter().any(|word| check.name.contains(word));
+    let is_lacking = is_of_steps && LACKING_STEPS.split(' ').any(|word| check.name.contains(word));
     if is_lacking { Check { body: Box::new(|_| bail!(LeftOut)), ..check } } else { check }
 }
