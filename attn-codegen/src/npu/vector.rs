@@ -33,7 +33,7 @@ impl<'a> Printer<'a> {
     pub fn print(functions: &'a mut Functions, name: &'a str, expr: &'a Expr) {
         let mut by_row: Vec<bool> = Vec::new();
         for node in expr.nodes() {
-            let own = matches!(node, Node::Var(Var::Head | Var::QIdx | Var::QPos));
+            let own = matches!(node, Node::Var(Var::Score | Var::Head | Var::QIdx | Var::QPos));
             by_row.push(own || node.operands().any(|id| by_row[id]));
         }
         let homes = expr.nodes().iter().map(|node| (*node == Node::Var(Var::Score)).then_some((false, 0))).collect();

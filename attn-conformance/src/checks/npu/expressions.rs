@@ -19,7 +19,7 @@ fn quotient(a: i32, b: i32) -> i32 {
     if b == 0 { 0 } else { a.wrapping_div(b) }
 }
 
-static VARIANTS: [CustomVariant; 3] = [
+static VARIANTS: [CustomVariant; 4] = [
     // The dividends cover all of `i32`. The divisors have both signs and every size, and include 0 and -1.
     CustomVariant {
         name: "division",
@@ -54,6 +54,13 @@ static VARIANTS: [CustomVariant; 3] = [
         mask: Some(("if kv_pos % 2 == 0 { -kv_pos < -q_idx || head == 1 } else { !(kv_pos > 200) }", |_, at| {
             if at.kv_pos % 2 == 0 { at.kv_pos > at.q_idx || at.head == 1 } else { at.kv_pos <= 200 }
         })),
+    },
+    CustomVariant {
+        name: "score_as_an_index",
+        params: &["by_sign"],
+        values: |_, _| vec![Host::from_fn(DType::F32, &[2], |at| 3.0 * at as f32)],
+        score: Some(("score + by_sign[(score < 0.0) as i32]", |_, _, score| score + 3.0 * f64::from(score < 0.0))),
+        mask: None,
     },
     // Tables that are larger than a core's buffer, read in no order and past both ends.
     CustomVariant {
