@@ -35,10 +35,10 @@ def speedups(
     return figures
 
 
-GPU_LENGTHS = [(512, 2048), (512, 8192), (1024, 8192), (1024, 1024), (2048, 2048), (4096, 512), (4096, 4096)]
-CPU_LENGTHS = [(64, 2048), (128, 128), (256, 256), (256, 2048), (512, 512), (2048, 128), (2048, 2048)]
+GPU_LENGTHS = [(1024, 8192), (8192, 1024), *((length, length) for length in (1024, 2048, 4096, 8192, 16384))]
+CPU_LENGTHS = [(256, 2048), (2048, 128), *((length, length) for length in (256, 512, 1024, 2048))]
 BENCHMARKS = {
-    "gpu": partial(speedups, "cuda", 32, "e4m3", GPU_LENGTHS, microseconds),
+    "gpu": partial(speedups, "cuda", 16, "e4m3", GPU_LENGTHS, microseconds),
     "cpu": partial(speedups, "cpu", 8, "f16", CPU_LENGTHS, fastest),
 }
 

@@ -78,7 +78,7 @@ def assert_trains_as_with_sdpa(model, batches, rate, tolerance):
 @pytest.mark.cpu_only
 def test_fine_tuning_smollm2_gives_sdpas_losses(smollm2):
     ids = tf.AutoTokenizer.from_pretrained(SMOLLM2)(perplexity.default_text())["input_ids"]
-    assert_trains_as_with_sdpa(smollm2, torch.tensor(ids[:192]).view(2, 1, 96), 1e-4, 1e-3)
+    assert_trains_as_with_sdpa(smollm2, torch.tensor(ids[:96]).view(2, 1, 48), 1e-4, 1e-3)
 
 
 def test_training_a_small_llama_gives_sdpas_losses(device):

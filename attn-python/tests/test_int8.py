@@ -15,7 +15,7 @@ BF16 = torch.bfloat16
 @pytest.fixture
 def _short_calls_pay(monkeypatch):
     for name in ("CPU", "AMPERE", "HOPPER"):
-        monkeypatch.setattr(_int8, name, getattr(_int8, name)._replace(min_q_len=16, min_kv_len=16))
+        monkeypatch.setattr(_int8, name, getattr(_int8, name)._replace(min_q_len=16, min_kv_len=16, min_head_dim=1))
 
 
 def error(got, want):
@@ -60,7 +60,7 @@ def test_smoothing_helps_with_keys_that_share_an_offset(draw):
 
 
 @pytest.mark.parametrize(
-    ("reason", "q_len", "dim"), [("decode", 1, 64), ("short", 40, 64), ("head dim", 40, 512), ("training", 40, 64)]
+    ("reason", "q_len", "dim"), [("decode", 1, 64), ("short", 40, 128), ("head dim", 40, 512), ("training", 40, 64)]
 )
 def test_other_calls_are_exact_and_say_why(draw, reason, q_len, dim):
     q, (k, v) = draw(1, 2, q_len, dim, dtype=BF16), draw(2, 1, 2, 40, dim, dtype=BF16)

@@ -20,16 +20,18 @@ GRANULARITIES = ("per_block", "per_warp", "per_thread")
 
 
 class Profile(NamedTuple):
-    """A device's best 8-bit arithmetic, and the shortest call in which that repays the rounding pass."""
+    """A device's best 8-bit arithmetic, and the smallest call in which that repays the rounding passes."""
 
     pv_dtype: str
     min_q_len: int
     min_kv_len: int
+    min_head_dim: int
 
 
-CPU = Profile("f16", 256, 512)
-AMPERE = Profile("f16", 512, 2048)
-HOPPER = Profile("e4m3", 512, 2048)
+# From benches/thresholds.py. Other GPUs have not been timed, and take Hopper's limits.
+CPU = Profile("f16", 2048, 2048, 1)
+HOPPER = Profile("e4m3", 16384, 16384, 128)
+AMPERE = HOPPER._replace(pv_dtype="f16")
 
 
 def sageattn(
@@ -110,7 +112,7 @@ def _obstacle(q: Tensor, k: Tensor, v: Tensor, options: Options, profile: Profil
         return "device"
     if k.dtype != q.dtype or (q.is_cuda and q.dtype == torch.float32):
         return "dtype"
-    if max(q.size(-1), v.size(-1)) > MAX_HEAD_DIM:
+    if q.size(-1) < profile.min_head_dim or max(q.size(-1), v.size(-1)) > MAX_HEAD_DIM:
         return "head dim"
     window = options.get("window_left")
     if window is not None and options.get("causal"):
