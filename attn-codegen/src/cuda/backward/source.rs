@@ -2,10 +2,10 @@
 
 use attn_spec::cuda::backward::{ADDERS, PASS_THREADS, STRUCTS, pass};
 use attn_spec::cuda::{Family, PANEL};
-use attn_spec::{DType, Key, Program};
+use attn_spec::{Key, Program};
 use serde::Serialize;
 
-use super::tiling::{Pipeline, Tiling};
+use super::tiling::{OUT_STAGES, Pipeline, Tiling, has_bias};
 use crate::cuda::source::{self as forward, Product};
 use crate::render::render;
 
@@ -53,10 +53,11 @@ struct Context {
     refined: bool,
     /// Whether the score grows with the scaled product at another rate than 1.
     has_slope: bool,
-    /// Whether there is an additive mask.
     has_bias: bool,
     hopper: bool,
     stages_sums: bool,
+    take_turns: bool,
+    holds_v: bool,
 }
 
 #[derive(Serialize)]
@@ -76,8 +77,10 @@ impl Context {
         common.constants.extend([("SIDES", tiling.sides), ("K_SHARE", k_share), ("V_SHARE", v_share)]);
         common.constants.extend([("K_WIDTH", k_width), ("V_WIDTH", v_width), ("RECORD_BYTES", tiling.record_bytes())]);
         common.constants.extend([("PASS_THREADS", PASS_THREADS), ("ADDERS", ADDERS)]);
-        if let Pipeline::Hopper { stages, .. } = tiling.pipeline {
-            common.constants.push(("STAGES", stages));
+        let read_ahead = if let Pipeline::Hopper { read_ahead, .. } = tiling.pipeline { read_ahead } else { 0 };
+        common.constants.push(("READ_AHEAD", read_ahead));
+        if let Pipeline::Hopper { q_stages, holds_v, .. } = tiling.pipeline {
+            common.constants.extend([("Q_STAGES", q_stages), ("OUT_STAGES", OUT_STAGES)]);
             let adds =
                 |name, columns| Product { name, columns, from_registers: true, transposed: true, ..Product::default() };
             common.products = vec![
@@ -86,6 +89,9 @@ impl Context {
                 adds("add_to_k", k_share),
                 adds("add_to_v", v_share),
             ];
+            common
+                .products
+                .extend(holds_v.then(|| Product { transposed: false, ..adds("multiply_rows", tiling.rows) }));
         }
         let symbols = [pass::PREPARE, pass::QUERIES, pass::KEYS, pass::SINKS, pass::MASK];
         let [prepare, queries, keys, sinks, mask] = symbols.map(|symbol| symbol.to_str().expect("they are ASCII"));
@@ -94,9 +100,11 @@ impl Context {
             pass: Passes { prepare, queries, keys, sinks, mask },
             refined: tiling.refined,
             has_slope: program.derivative.is_some(),
-            has_bias: key.variant.features.mask.is_some_and(DType::is_float),
+            has_bias: has_bias(key),
             hopper: matches!(tiling.pipeline, Pipeline::Hopper { .. }),
             stages_sums: matches!(tiling.pipeline, Pipeline::Hopper { stages_sums: true, .. }),
+            take_turns: matches!(tiling.pipeline, Pipeline::Hopper { take_turns: true, .. }),
+            holds_v: matches!(tiling.pipeline, Pipeline::Hopper { holds_v: true, .. }),
         }
     }
 }

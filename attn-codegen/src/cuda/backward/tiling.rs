@@ -10,6 +10,10 @@ const HOPPER_BOOKKEEPING: u32 = 1536;
 const AMPERE_BOOKKEEPING: u32 = 128;
 /// A warp has no registers for the gradients of more channels of both K and V.
 const WIDEST_SHARE: u32 = 128;
+/// What a consumer has left for reading ahead, unless its score has a slope or loads a mask.
+const SPARE_REGISTERS: u32 = 16;
+/// Hopper's buffers for `grad_out`. Its first and last use are both inside those of the queries, so it needs fewer.
+pub const OUT_STAGES: u32 = 2;
 
 /// How one kernel is cut. A piece of work is a block of keys, and a step is a tile of queries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,15 +35,26 @@ pub struct Tiling {
 pub enum Pipeline {
     /// Two consumer warpgroups.
     Hopper {
-        /// Buffers for a step's operands.
-        stages: u32,
+        /// Buffers for a step's queries and its record.
+        q_stages: u32,
         /// Whether TMA adds the gradient of Q to its sums from shared memory. If not, the consumers do from registers.
         stages_sums: bool,
+        /// Whether the consumers use the tensor cores in turn.
+        take_turns: bool,
+        /// Whether V stays in registers. Shared memory's bandwidth is what limits the kernel.
+        holds_v: bool,
+        /// Groups of 16 queries whose part of the record is in registers before it is needed.
+        read_ahead: u32,
     },
     /// One warp for every 16 keys and every side.
     Ampere,
     /// One warp a key.
     Simple,
+}
+
+/// Whether there is an additive mask.
+pub fn has_bias(key: &Key) -> bool {
+    key.variant.features.mask.is_some_and(DType::is_float)
 }
 
 impl Tiling {
@@ -52,18 +67,23 @@ impl Tiling {
         }
         let sides = dims[0].max(dims[1]).div_ceil(WIDEST_SHARE);
         let tiled = Self { keys: 128 / sides, sides, refined: program.score.is_some(), ..simple };
-        let mut all = vec![tiled.hopper(), tiled.ampere(SHARED_SM80), tiled.ampere(SHARED_SM86), simple];
+        let mut all = vec![tiled.hopper(key, program), tiled.ampere(SHARED_SM80), tiled.ampere(SHARED_SM86), simple];
         all.dedup();
         all
     }
 
-    /// Measured on an H100.
-    fn hopper(self) -> Self {
+    /// Measured on an H200.
+    fn hopper(self, key: &Key, program: &Program) -> Self {
         let rows = if self.dims.iter().all(|&dim| dim <= PANEL) { 128 } else { 64 };
-        let pipeline = Pipeline::Hopper { stages: 2, stages_sums: self.dims[0] <= 2 * PANEL };
-        let tiling = Self { rows, pipeline, ..self };
-        assert!(tiling.shared_bytes() <= SHARED_SM90);
-        tiling
+        let stages_sums = self.dims[0] <= 2 * PANEL;
+        let take_turns = stages_sums && !has_bias(key);
+        // What a weight needs of its query's record.
+        let words = 1 + u32::from(self.refined) + 2 * u32::from(self.dropout);
+        let read_ahead = if has_bias(key) || program.derivative.is_some() { 0 } else { SPARE_REGISTERS / 4 / words };
+        let holds_v = rows == 128 && words == 1 && Family::Hopper.mapped_part(program).is_none();
+        let pipeline = |q_stages| Pipeline::Hopper { q_stages, stages_sums, take_turns, holds_v, read_ahead };
+        let candidates = [3, 2].map(|q_stages| Self { rows, pipeline: pipeline(q_stages), ..self });
+        candidates.into_iter().find(|tiling| tiling.shared_bytes() <= SHARED_SM90).expect("two stages always fit")
     }
 
     fn ampere(self, shared_bytes: u32) -> Self {
@@ -94,10 +114,10 @@ impl Tiling {
     fn shared_bytes(&self) -> u32 {
         let (Self { rows, keys, .. }, [k, v]) = (*self, self.widths());
         match self.pipeline {
-            Pipeline::Hopper { stages, stages_sums } => {
-                let tiles = 2 * ((keys + stages * rows) * (k + v) + 2 * keys * rows);
+            Pipeline::Hopper { q_stages, stages_sums, .. } => {
+                let tiles = 2 * ((keys + q_stages * rows) * k + (keys + OUT_STAGES * rows) * v + 2 * keys * rows);
                 let pieces = if stages_sums { 2 * 64 * PANEL * 4 } else { 0 };
-                (tiles + pieces + stages * self.record_bytes() + HOPPER_BOOKKEEPING).next_multiple_of(1024)
+                (tiles + pieces + q_stages * self.record_bytes() + HOPPER_BOOKKEEPING).next_multiple_of(1024)
             }
             Pipeline::Ampere => {
                 let tiles = [(keys + rows, k), (keys + rows, v), (keys, rows)];
