@@ -57,7 +57,7 @@ def sparse() -> Figures:
     """Latent attention for 16 queries with 128 heads, which each list 1024 keys of a shorter or a longer context."""
     q, calls = noise(1, 128, 16, 576), {}
     for keys in (2048, 32768):
-        lists = torch.rand(1, 1, 16, keys).topk(1024).indices.int()
+        lists = torch.rand(1, 16, keys).topk(1024).indices.int()
         calls[f"k{keys}"] = partial(attention, q, noise(1, 1, keys, 576), v_dim=512, indices=lists)
     return compare(calls)
 

@@ -18,7 +18,7 @@ use super::scratch::{Arena, slice_at};
 use super::state::State;
 use super::team::{Queue, Team};
 use super::visibility::{Span, Visibility};
-use super::{Isa, epilogue, softmax};
+use super::{epilogue, softmax};
 use crate::plan::Problem;
 
 /// Of one worker's buffers, and of the whole workspace.
@@ -118,9 +118,7 @@ struct Worker<'a> {
 impl<'a> Worker<'a> {
     fn new(arena: &mut Arena<'a>, kernel: &Kernel, problem: &Problem) -> Self {
         let mut mixer = Mixer::new(arena, Method::Packed(kernel.loops.packed[1]), problem.shape.v_dim);
-        // Tiles go on from their totals at no cost, and the error of one long sum is far below that of a `bf16`.
-        let in_tiles = kernel.loops.packed[1].isa == Isa::Amx;
-        mixer.carries = problem.key.quant.map_or(in_tiles, |quant| quant.pv_accum == PvAccum::Single);
+        mixer.carries = problem.key.quant.map_or(mixer.carries, |quant| quant.pv_accum == PvAccum::Single);
         let state = State::floats(kernel.limits.block_rows, problem.shape.v_dim);
         Self {
             scorer: Scorer::new(arena, kernel, problem),

@@ -56,6 +56,12 @@ impl Rows {
     pub fn row<T>(&self, row: usize) -> *const T {
         with_exposed_provenance(self.addresses[row])
     }
+
+    /// What to prefetch while an element is read.
+    #[inline(always)]
+    pub fn later<T>(&self, row: usize, column: usize) -> *const T {
+        self.row::<T>(row + KEYS_AHEAD).wrapping_add(column)
+    }
 }
 
 #[inline(always)]

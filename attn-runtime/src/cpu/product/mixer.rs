@@ -8,6 +8,7 @@ use attn_spec::DType;
 #[cfg(target_arch = "x86_64")]
 use super::pairs;
 use super::{Method, pack};
+use crate::cpu::Isa;
 use crate::cpu::isa::per_isa;
 use crate::cpu::job::read;
 use crate::cpu::loops::{BAND_ROWS, Mix, SCORE_STRIDE, TILE_KEYS, row_stride};
@@ -36,7 +37,9 @@ impl<'a> Mixer<'a> {
     pub fn new(arena: &mut Arena<'a>, method: Method, channels: usize) -> Self {
         let values = arena.take(TILE_KEYS * row_stride(channels));
         let rounded = arena.take(if method.is_in_pairs() { BAND_ROWS * SCORE_STRIDE } else { 0 });
-        Self { source: Rows::new(), method, carries: false, channels, values, rounded, set_aside: ArrayVec::new() }
+        // Tiles go on from their totals at no cost, and the error of one long sum is far below that of a `bf16`.
+        let carries = method.isa() == Isa::Amx;
+        Self { source: Rows::new(), method, carries, channels, values, rounded, set_aside: ArrayVec::new() }
     }
 
     /// Makes the source the tile. If it is `guarded`, a row with NaN or an infinity reaches only the totals in which it

@@ -17,8 +17,8 @@ use crate::plan::Problem;
 
 /// With more rows than this to share a tile, packing it pays for itself.
 const MOST_DIRECT_ROWS: usize = 16;
-/// The same for AMX's tiles.
-const MOST_DIRECT_ROWS_BESIDE_TILES: usize = 6;
+/// The same for AMX's tiles, as measured on Sapphire Rapids.
+const MOST_DIRECT_ROWS_BESIDE_TILES: usize = 8;
 
 /// The loops of one product.
 #[derive(Clone, Copy, Debug)]

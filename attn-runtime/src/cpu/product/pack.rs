@@ -40,6 +40,7 @@ per_isa! {
                     let (mut square, left) = ([V::splat(0.0); MAX_LANES], columns - column);
                     if left >= V::LANES && first + V::LANES <= keys.count {
                         for (key, vector) in square[..V::LANES].iter_mut().enumerate() {
+                            V::prefetch(keys.later::<T>(first + key, column));
                             *vector = V::load(keys.row::<T>(first + key).add(column));
                         }
                         V::transpose(&mut square);
@@ -81,6 +82,8 @@ per_isa! {
         with_stored!(values.dtype, T => for key in 0..values.count {
             let (start, columns) = (values.row::<T>(key), values.columns);
             for first in (0..columns).step_by(panel) {
+                // SAFETY: any address will do.
+                unsafe { V::prefetch(values.later::<T>(key, first)) };
                 for lane in (0..panel).step_by(V::LANES) {
                     let column = columns.min(first + lane);
                     // SAFETY: this function's own conditions.

@@ -18,6 +18,11 @@ pub unsafe fn pack_values(values: &Rows, to: *mut f32) {
         let (even, columns) = (if key < values.count { values.row::<T>(key) } else { Rows::zeros() }, values.columns);
         let odd = if key + 1 < values.count { values.row::<T>(key + 1) } else { Rows::zeros() };
         for first in (0..columns).step_by(PANEL) {
+            // SAFETY: any address will do.
+            unsafe {
+                Avx512::prefetch(values.later::<T>(key, first));
+                Avx512::prefetch(values.later::<T>(key + 1, first));
+            }
             for lane in (0..PANEL).step_by(Avx512::LANES) {
                 let column = columns.min(first + lane);
                 // SAFETY: this function's own conditions.
