@@ -27,6 +27,7 @@ pub struct Dots<'a> {
     queries: &'a mut [f32],
     keys: &'a mut [f32],
     /// Holds FP8 keys as `bf16`s on their way to the panels.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only x86-64 has loops over pairs"))]
     rounded: &'a mut [f32],
 }
 
