@@ -1,7 +1,7 @@
 //! Times the steps around attention on a GPU, at the sizes of Llama 3 8B: `cargo bench --features cuda --bench steps`.
 //!
 //! Each time is that of one layer in a graph of 32. Their tensors are far larger than the L2 cache, so it is cold.
-//! On Hopper a projection asks for its weights while the kernel before it runs, in the separate form as in the fused.
+//! On Hopper an E5M2 projection asks for its weights while the one before it runs, which a model's norm may not allow.
 
 use std::error::Error;
 

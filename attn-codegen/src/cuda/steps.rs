@@ -24,12 +24,15 @@ const FRAGMENTS: &[&str] = &[
     "steps/entries",
 ];
 
+/// Each one's type and name.
+type Fields = &'static [(&'static str, &'static str)];
+
 #[derive(Serialize)]
 struct StepContext {
     #[serde(flatten)]
     vocabulary: Context,
     step_constants: Vec<(String, i32)>,
-    step_structs: Vec<(&'static str, &'static [(&'static str, &'static str)], usize)>,
+    step_structs: Vec<(&'static str, Fields, usize)>,
     entries: Vec<EntryPoint>,
 }
 
@@ -41,8 +44,6 @@ struct EntryPoint {
     threads: u32,
     /// Thread blocks that must fit on a multiprocessor together.
     resident: u32,
-    /// Whether it has something to do before the earlier kernel has finished.
-    prefetches: bool,
 }
 
 /// Every step's kernels. One source serves all types and shapes, so it is compiled once.
@@ -90,10 +91,11 @@ pub fn module() -> Kernel {
 }
 
 fn entry_point(entry: Entry) -> EntryPoint {
+    let early = entry.starts_early();
     let (step, function) = match entry {
         Entry::Append(run) => ("Append", format!("append<{run}>")),
-        Entry::ProjectInt4(dtype) => ("Project", format!("project<{dtype}, Int4Chunk>")),
-        Entry::ProjectE5m2(dtype) => ("Project", format!("project<{dtype}, E5m2Chunk>")),
+        Entry::ProjectInt4(dtype) => ("Project", format!("project<{dtype}, Int4Chunk, {early}>")),
+        Entry::ProjectE5m2(dtype) => ("Project", format!("project<{dtype}, E5m2Chunk, {early}>")),
         Entry::Restore(run) => ("Restore", format!("restore<{run}>")),
         Entry::Locate => ("Locate", "locate".to_owned()),
         Entry::PageTable => ("PageTable", "page_table".to_owned()),
@@ -102,8 +104,7 @@ fn entry_point(entry: Entry) -> EntryPoint {
         Entry::Compact(run) => ("Compact", format!("compact<{run}>")),
         Entry::AdvanceRng => ("AdvanceRng", "advance_rng".to_owned()),
     };
-    let prefetches = matches!(entry, Entry::ProjectInt4(_) | Entry::ProjectE5m2(_));
     // Six leave a thread 64 registers, and give an H100 room for the 6144 rows of a Llama-8B layer at once.
-    let resident = if prefetches { 6 } else { 1 };
-    EntryPoint { symbol: entry.symbol(), step, function, threads: entry.threads(), resident, prefetches }
+    let resident = if matches!(entry, Entry::ProjectInt4(_) | Entry::ProjectE5m2(_)) { 6 } else { 1 };
+    EntryPoint { symbol: entry.symbol(), step, function, threads: entry.threads(), resident }
 }

@@ -108,6 +108,14 @@ impl Entry {
         }
     }
 
+    /// Whether it starts while the kernel before it runs, and fetches its weights into L2 meanwhile.
+    ///
+    /// On an H200 that saves E5M2 1.4 us after a kernel that admits it early, and costs nothing after one that doesn't.
+    /// INT4 would lose 1 us there.
+    pub fn starts_early(self) -> bool {
+        matches!(self, Self::ProjectE5m2(_))
+    }
+
     /// Threads of a block. A projection's has one more warp, which finishes its rows.
     pub fn threads(self) -> u32 {
         match self {

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use attnsmith::steps::{Step, Steps};
 use attnsmith::{Cpu, DType, Device, ErrorKind, Implementation, Kernels, Tensor, ViewMut};
 
@@ -39,6 +39,9 @@ pub struct Launch<'a, D> {
     /// Without it the run is checked on the host.
     status: Option<ViewMut<'a, D, i32>>,
 }
+
+/// Makes a step of some outputs, and launches it.
+type Attempt<'b, D, const N: usize> = &'b dyn for<'a> Fn([ViewMut<'a, D>; N], Launch<'a, D>) -> Result<()>;
 
 impl<'a, D: Device> Launch<'a, D> {
     pub fn run(self, step: impl Step<'a, D>) -> Result<()> {
@@ -93,7 +96,7 @@ impl<D: Device> Runner<D> {
         &self,
         mut outputs: [Stored<D>; N],
         fault: Option<Fault>,
-        step: &dyn for<'a> Fn([ViewMut<'a, D>; N], Launch<'a, D>) -> Result<()>,
+        step: Attempt<'_, D, N>,
     ) -> Result<Option<[Host; N]>> {
         let mut status = Tensor::from_slice(self.device(), &[EARLIER_STATUS], &[1])?;
         let mut attempt = |outputs: &mut [Stored<D>; N], reporting: bool| {
@@ -139,9 +142,8 @@ pub fn require_close(name: &str, got: &Host, exact: &[f64], slack: f64) -> Resul
     ensure!(got.values.len() == exact.len(), "`{name}` has shape {:?}, for {} elements", got.shape, exact.len());
     let [least, most] = [-slack, slack].map(|by| Host::from_fn(got.dtype, &got.shape, |at| (exact[at] + by) as f32));
     for (at, (&value, &exact)) in got.values.iter().zip(exact).enumerate() {
-        if !(least.values[at]..=most.values[at]).contains(&value) && !(value.is_nan() && exact.is_nan()) {
-            bail!("element {at} of `{name}` {:?} is {value}, not {exact}", got.shape);
-        }
+        let is_close = (least.values[at]..=most.values[at]).contains(&value) || (value.is_nan() && exact.is_nan());
+        ensure!(is_close, "element {at} of `{name}` {:?} is {value}, not {exact}", got.shape);
     }
     Ok(())
 }

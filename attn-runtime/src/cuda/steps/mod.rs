@@ -59,8 +59,13 @@ impl StepKernels<Cuda> for Kernels {
         let (_, function) = self.0.iter().find(|(known, _)| *known == entry).expect("every entry was loaded");
         function.require_context(&cuda.stream)?;
         let (size, step) = ([blocks as u32, entry.threads()], work.bytes().as_ptr().cast_mut().cast());
-        // SAFETY: the kernel takes this step's struct, whose arrays are bound, and awaits the earlier kernel before it
-        // touches them. `enqueue` makes the context current.
-        cuda.enqueue(uses, || unsafe { function.launch_early(cuda, size, &mut [step]) })
+        // SAFETY: the kernel takes this step's struct, whose arrays are bound. One that starts early awaits the earlier
+        // kernel before it reads or writes them. `enqueue` makes the context current.
+        cuda.enqueue(uses, || unsafe {
+            match entry.starts_early() {
+                true => function.launch_early(cuda, size, &mut [step]),
+                false => function.launch(&cuda.stream, size, &mut [step]),
+            }
+        })
     }
 }
