@@ -124,7 +124,8 @@ impl Queue for Owned {
             matrix_lanes: about.matrix_lanes,
             is_gpu: about.is_gpu != 0,
             is_in_order: about.is_in_order != 0,
-            is_capable: about.has_half != 0 && about.has_lanes != 0,
+            is_capable: about.has_half != 0 && about.has_16_lanes != 0,
+            has_8_lanes: about.has_8_lanes != 0,
         })
     }
 

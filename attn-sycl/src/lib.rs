@@ -116,4 +116,6 @@ pub struct Description {
     pub is_in_order: bool,
     /// Whether it has f16, and sub-groups of 16.
     pub is_capable: bool,
+    /// Whether it also has sub-groups of 8.
+    pub has_8_lanes: bool,
 }

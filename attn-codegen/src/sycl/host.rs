@@ -1,6 +1,6 @@
 //! The host library: devices, queues and memory, and the kernels that no variant changes.
 
-use attn_spec::sycl::{BANDS, LANES, STEP_BANDS, STEPS, combine_symbol, step_symbol};
+use attn_spec::sycl::{BANDS, STEP_BANDS, STEPS, combine_symbol, step_symbol};
 use attn_spec::{DType, steps};
 use minijinja::context;
 
@@ -27,7 +27,6 @@ pub fn host_source() -> String {
         kernel(step_symbol(name), &format!("steps/{name}"), context)
     });
     let context = context! {
-        lanes => LANES,
         structs => structs(steps::STRUCTS),
         codes => steps::DTYPES.map(DType::name).to_vec(),
         int4_zero => steps::INT4_ZERO,

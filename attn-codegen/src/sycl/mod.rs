@@ -45,7 +45,8 @@ impl Kernel {
         let kind = match family {
             Family::Matrix16 => "fwd_xmx16",
             Family::Matrix8 => "fwd_xmx8",
-            Family::SubGroup => "fwd_subgroup",
+            Family::SubGroup16 => "fwd_subgroup16",
+            Family::SubGroup8 => "fwd_subgroup8",
             Family::Weights => "weights",
         };
         let name = format!("{kind}_{}_{}x{}", key.words().join("_"), launch.rows, launch.keys);

@@ -32,7 +32,7 @@ pub(super) static PRELUDE: LazyLock<String> = LazyLock::new(|| {
 pub fn fragments(family: Family) -> Vec<&'static str> {
     let own: &[&str] = match family {
         Family::Matrix16 | Family::Matrix8 => &["work", "blocks", "epilogue", "stage", "products", "matrix"],
-        Family::SubGroup => &["work", "blocks", "epilogue", "band", "sub_group"],
+        Family::SubGroup16 | Family::SubGroup8 => &["work", "blocks", "epilogue", "band", "sub_group"],
         Family::Weights => &["band", "weights"],
     };
     [&["cuda/expressions", "sequence", "tile", "score"], own].concat()
@@ -124,7 +124,7 @@ impl Context {
         } else {
             context.constants.extend([
                 // The neighbouring channels of V that a lane takes.
-                ("RUN", 1 << (v_dim / LANES).trailing_zeros().min(3)),
+                ("RUN", 1 << (v_dim / family.lanes()).trailing_zeros().min(3)),
                 ("RUNS_AT_ONCE", tiling.runs_at_once(key.kv_dtype())),
                 ("KEYS_AT_ONCE", tiling.keys_at_once(key.kv_dtype())),
             ]);

@@ -1,6 +1,6 @@
 //! Tile sizes, within the limits of every GPU that runs a kernel. No GPU has timed them.
 
-use attn_spec::sycl::{BANDS, Family, LANES, Launch};
+use attn_spec::sycl::{BANDS, Family, Launch};
 use attn_spec::{DType, Key};
 
 /// Keys of a block on XMX.
@@ -9,8 +9,8 @@ const MATRIX_KEYS: u32 = 32;
 const MATRIX_SLICE: u32 = 128;
 /// Threads that an Xe-core holds when each has 256 registers.
 const RESIDENT_BANDS: u32 = 32;
-/// Totals that a lane of the sub-group kernel keeps, unless one row alone has more.
-const LANE_TOTALS: u32 = 32;
+/// Totals that a sub-group without XMX keeps, unless one row alone has more.
+const BAND_TOTALS: u32 = 512;
 /// What a lane of the sub-group kernel asks for before it uses any of it: a cache line.
 const LANE_BYTES_AT_ONCE: u32 = 64;
 /// What a lane on XMX has registers for, of the next block.
@@ -39,8 +39,8 @@ impl Tiling {
             Self::matrix(family, qk_dim, v_dim)
         } else {
             // In f32 a lane also has a block's totals.
-            let totals = if key.dtype == DType::F32 { LANE_TOTALS / 2 } else { LANE_TOTALS };
-            Self::sub_group(family, qk_dim, v_dim, (totals * LANES / v_dim).clamp(1, 4))
+            let totals = if key.dtype == DType::F32 { BAND_TOTALS / 2 } else { BAND_TOTALS };
+            Self::sub_group(family, qk_dim, v_dim, (totals / v_dim).clamp(1, 4))
         };
         for gpu in family.gpus() {
             assert!(gpu.limits.allow(tiling.launch), "{tiling:?} of `{key}` exceeds {gpu:?}");
@@ -61,12 +61,12 @@ impl Tiling {
 
     /// Without XMX, the rows of V that a sub-group has in flight. They divide a block.
     pub fn keys_at_once(&self, stored: DType) -> u32 {
-        1 << (LANE_BYTES_AT_ONCE * LANES / (self.v_dim * stored.size() as u32)).clamp(1, 4).ilog2()
+        1 << (LANE_BYTES_AT_ONCE * self.launch.family.lanes() / (self.v_dim * stored.size() as u32)).clamp(1, 4).ilog2()
     }
 
     fn sub_group(family: Family, qk_dim: u32, v_dim: u32, rows: u32) -> Self {
-        let local_bytes = BANDS * rows * qk_dim * 4;
-        let launch = Launch { family, rows, keys: LANES, slices: 1, threads: BANDS * LANES, local_bytes };
+        let (lanes, local_bytes) = (family.lanes(), BANDS * rows * qk_dim * 4);
+        let launch = Launch { family, rows, keys: lanes, slices: 1, threads: BANDS * lanes, local_bytes };
         Self { launch, qk_dim, part_dim: qk_dim, v_dim }
     }
 

@@ -65,7 +65,8 @@ impl Card {
             fail!(Unsupported, "{} lacks f16 or sub-groups of 16, which the SYCL kernels need", about.name);
         }
         let matrix = Family::ALL.into_iter().find(|it| it.is_matrix() && it.lanes() == about.matrix_lanes);
-        let mut limits = Limits { matrix, local_bytes: about.local_bytes, threads: about.threads };
+        let plain = if about.has_8_lanes { Family::SubGroup8 } else { Family::SubGroup16 };
+        let mut limits = Limits { matrix, plain, local_bytes: about.local_bytes, threads: about.threads };
         let mut name = format!("{label} ({})", about.name);
         if let Some(family) = std::env::var("ATTN_SYCL_GPU").ok().filter(|family| !family.is_empty()) {
             let unknown = |error| Error::new(ErrorKind::Invalid, format!("ATTN_SYCL_GPU: {error}"));

@@ -48,12 +48,11 @@ impl Card {
 
 #[doc(hidden)]
 impl Sycl {
-    /// Fills the disk cache with those of these kernels that the device can run, many to a file. That is several
-    /// times faster than planning each.
+    /// Fills the disk cache with these kernels, many to a file. That is several times faster than planning each.
     pub fn precompile(&self, wanted: &[(Key, Family)]) -> Result<()> {
         let jit = self.0.jit()?;
         let mut kernels: Vec<Kernel> = wanted.iter().filter_map(|(key, family)| Kernel::new(key, *family)).collect();
-        kernels.retain(|kernel| self.0.limits.allow(kernel.launch) && jit.cached(kernel).is_none());
+        kernels.retain(|kernel| jit.cached(kernel).is_none());
         jit.batches(kernels).par_iter().try_for_each(|batch| compile(&jit, batch).map(drop))
     }
 

@@ -51,7 +51,7 @@ fn family(card: &Card, problem: &Problem) -> Result<(Family, Option<&'static str
     let rows = shape.q_len.saturating_mul(shape.group()) / if shape.is_ragged() { shape.batch.max(1) } else { 1 };
     // In the invariant mode the rest of the batch has no say.
     let decodes = rows <= DECODE_ROWS && !problem.invariant;
-    let Some(matrix) = card.limits.matrix.filter(|_| !decodes) else { return Ok((Family::SubGroup, None)) };
+    let Some(matrix) = card.limits.matrix.filter(|_| !decodes) else { return Ok((card.limits.plain, None)) };
     let reason = match problem.implementation {
         Implementation::Reference => "the reference implementation was asked for",
         Implementation::Portable => "the portable implementation was asked for",
@@ -62,5 +62,5 @@ fn family(card: &Card, problem: &Problem) -> Result<(Family, Option<&'static str
             "implementation `{forced}` can't serve this call: the XMX kernels take f16 and bf16; use `auto` or `portable`"
         ),
     };
-    Ok((Family::SubGroup, Some(reason)))
+    Ok((card.limits.plain, Some(reason)))
 }

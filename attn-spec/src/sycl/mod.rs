@@ -6,7 +6,7 @@ pub use params::{Params, STRUCTS};
 
 use crate::{DType, Key};
 
-/// Work-items of a sub-group in every kernel but [`Family::Matrix8`]. All Intel GPUs have this size.
+/// Work-items of a sub-group in the kernels that every GPU runs. All Intel GPUs have this size.
 pub const LANES: u32 = 16;
 /// Sub-groups of a work-group, in the kernels whose sub-groups work alone.
 pub const BANDS: u32 = 4;
@@ -20,15 +20,17 @@ pub enum Family {
     Matrix16,
     /// `joint_matrix` with sub-groups of 8.
     Matrix8,
-    /// A sub-group for a few queries, in f32. It serves any GPU and type, and decoding.
-    SubGroup,
+    /// A sub-group of 16 for a few queries, in f32. It serves any type, and decoding.
+    SubGroup16,
+    /// The same for GPUs whose registers hold 8 values, where a sub-group of 16 would spill.
+    SubGroup8,
     /// Writes the weights or the keys' mass, after one of the others.
     Weights,
 }
 
 impl Family {
     /// Every family.
-    pub const ALL: [Self; 4] = [Self::Matrix16, Self::Matrix8, Self::SubGroup, Self::Weights];
+    pub const ALL: [Self; 5] = [Self::Matrix16, Self::Matrix8, Self::SubGroup16, Self::SubGroup8, Self::Weights];
 
     /// Whether it uses XMX.
     pub fn is_matrix(self) -> bool {
@@ -37,7 +39,7 @@ impl Family {
 
     /// Work-items of a sub-group.
     pub fn lanes(self) -> u32 {
-        if self == Self::Matrix8 { 8 } else { LANES }
+        if matches!(self, Self::Matrix8 | Self::SubGroup8) { 8 } else { LANES }
     }
 
     /// Whether `key` has a kernel of this family. XMX would round f32 to 10 bits.
@@ -47,7 +49,7 @@ impl Family {
 
     /// The GPUs that run it.
     pub fn gpus(self) -> impl Iterator<Item = &'static Gpu> {
-        GPUS.iter().filter(move |gpu| !self.is_matrix() || gpu.limits.matrix == Some(self))
+        GPUS.iter().filter(move |gpu| gpu.limits.runs(self))
     }
 }
 
@@ -78,6 +80,8 @@ pub struct Launch {
 pub struct Limits {
     /// The family for its XMX units, if it has any.
     pub matrix: Option<Family>,
+    /// The family that needs none.
+    pub plain: Family,
     /// Local memory.
     pub local_bytes: u32,
     /// Work-items.
@@ -85,12 +89,15 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// Whether the device takes kernels of this family.
+    pub fn runs(self, family: Family) -> bool {
+        [self.matrix, Some(self.plain), Some(Family::Weights)].contains(&Some(family))
+    }
+
     /// Whether the device can run it. The XMX kernels take twice the registers, which halves a work-group.
     pub fn allow(self, launch: Launch) -> bool {
-        let (family, threads) = (launch.family, self.threads >> u32::from(launch.family.is_matrix()));
-        (!family.is_matrix() || self.matrix == Some(family))
-            && launch.local_bytes <= self.local_bytes
-            && launch.threads <= threads
+        let threads = self.threads >> u32::from(launch.family.is_matrix());
+        self.runs(launch.family) && launch.local_bytes <= self.local_bytes && launch.threads <= threads
     }
 }
 
@@ -104,12 +111,17 @@ pub struct Gpu {
 }
 
 /// Data Center Max, Arc B, Arc A with Data Center Flex, and Iris Xe, which stands for every GPU without XMX.
-pub const GPUS: [Gpu; 4] = [
-    Gpu { name: "pvc", limits: Limits { matrix: Some(Family::Matrix16), local_bytes: 128 << 10, threads: 1024 } },
-    Gpu { name: "bmg", limits: Limits { matrix: Some(Family::Matrix16), local_bytes: 128 << 10, threads: 1024 } },
-    Gpu { name: "dg2", limits: Limits { matrix: Some(Family::Matrix8), local_bytes: 64 << 10, threads: 1024 } },
-    Gpu { name: "tgllp", limits: Limits { matrix: None, local_bytes: 64 << 10, threads: 512 } },
-];
+pub const GPUS: [Gpu; 4] = {
+    use Family::{Matrix8, Matrix16, SubGroup8, SubGroup16};
+    let wide = Limits { matrix: Some(Matrix16), plain: SubGroup16, local_bytes: 128 << 10, threads: 1024 };
+    let narrow = Limits { matrix: Some(Matrix8), plain: SubGroup8, local_bytes: 64 << 10, threads: 1024 };
+    [
+        Gpu { name: "pvc", limits: wide },
+        Gpu { name: "bmg", limits: wide },
+        Gpu { name: "dg2", limits: narrow },
+        Gpu { name: "tgllp", limits: Limits { matrix: None, threads: 512, ..narrow } },
+    ]
+};
 
 impl Gpu {
     /// The family of this name.
