@@ -9,8 +9,8 @@ const MATRIX_KEYS: u32 = 32;
 const MATRIX_SLICE: u32 = 128;
 /// Threads that an Xe-core holds when each has 256 registers.
 const RESIDENT_BANDS: u32 = 32;
-/// Totals that a sub-group without XMX keeps, unless one row alone has more.
-const BAND_TOTALS: u32 = 512;
+/// Totals that a lane of the sub-group kernel keeps, unless one row alone has more.
+const LANE_TOTALS: u32 = 32;
 /// What a lane of the sub-group kernel asks for before it uses any of it: a cache line.
 const LANE_BYTES_AT_ONCE: u32 = 64;
 /// What a lane on XMX has registers for, of the next block.
@@ -39,8 +39,8 @@ impl Tiling {
             Self::matrix(family, qk_dim, v_dim)
         } else {
             // In f32 a lane also has a block's totals.
-            let totals = if key.dtype == DType::F32 { BAND_TOTALS / 2 } else { BAND_TOTALS };
-            Self::sub_group(family, qk_dim, v_dim, (totals / v_dim).clamp(1, 4))
+            let totals = if key.dtype == DType::F32 { LANE_TOTALS / 2 } else { LANE_TOTALS };
+            Self::sub_group(family, qk_dim, v_dim, (totals * family.lanes() / v_dim).clamp(1, 4))
         };
         for gpu in family.gpus() {
             assert!(gpu.limits.allow(tiling.launch), "{tiling:?} of `{key}` exceeds {gpu:?}");

@@ -5,33 +5,37 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Programs, toolchain};
+use super::{Bench, toolchain};
 use crate::tools::run;
 
-/// The GPU that the CPU is passed off as, the targets, and the kernels.
-const BUILDS: [(&str, &str, &[&str]); 2] = [
+/// GPUs, and the kernels to compile for them.
+type Build = (&'static str, &'static [&'static str]);
+
+pub const SAMPLE: [Build; 1] = [("pvc,bmg", &["Matrix16 f16 d64", "Matrix16 bf16 d128 causal"])];
+
+pub const OTHERS: [Build; 2] = [
     (
-        "bmg",
         "pvc,bmg",
         &[
-            "Matrix16 f16 d64",
-            "Matrix16 bf16 d128 causal",
+            "Matrix16 bf16 d64 causal key_padding",
             "Matrix16 f16 d128 causal window_left paged kv_e4m3",
-            "SubGroup f16 d128 causal window_left paged kv_e4m3",
+            "SubGroup16 bf16 d64 causal",
+            "SubGroup16 f16 d128 causal window_left paged kv_e4m3",
         ],
     ),
-    ("dg2", "dg2", &["Matrix8 f16 d64", "Matrix8 bf16 d128 causal"]),
+    ("dg2", &["Matrix8 f16 d64", "Matrix8 bf16 d128 causal", "SubGroup8 f16 d128 causal paged"]),
 ];
 
-pub fn check(programs: &Programs) -> Result<()> {
+/// With the options of a user's build.
+pub fn check(bench: &Bench, builds: &[Build]) -> Result<()> {
     let ocloc = toolchain::ocloc()?;
     let folders = env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>();
     let path = env::join_paths(ocloc.parent().map(Into::into).into_iter().chain(folders))?;
-    for (gpu, targets, kernels) in BUILDS {
+    for &(targets, kernels) in builds {
         let cache = tempfile::tempdir()?;
-        let mut compile = programs.command("sycl-check");
-        compile.env("PATH", &path).env("ATTN_CACHE_DIR", cache.path());
-        run(compile.env("ATTN_SYCL_GPU", gpu).env("ATTN_SYCL_TARGETS", targets).arg("precompile").args(kernels))?;
+        let mut compile = bench.program("sycl-check", "");
+        compile.env("PATH", &path).env("ATTN_CACHE_DIR", cache.path()).env_remove("ATTN_SYCL_FLAGS");
+        run(compile.env("ATTN_SYCL_TARGETS", targets).arg("precompile").args(kernels))?;
         let entries = cache.path().read_dir()?.collect::<Result<Vec<_>, _>>()?;
         ensure!(entries.len() == kernels.len(), "{} of {kernels:?} were compiled", entries.len());
         for entry in entries {

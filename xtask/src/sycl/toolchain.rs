@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 
-use crate::tools::{Python, command, output, root, run};
+use crate::tools::{command, output, root, run};
 
 const DPCPP: &str = "dpcpp_impl_linux-64=2025.3.2";
 
@@ -16,14 +16,6 @@ pub fn icpx() -> Result<PathBuf> {
         let mut micromamba = command("micromamba");
         micromamba.args(["create", "--yes", "--quiet", "--channel", "conda-forge", DPCPP, "--prefix"]).arg(folder);
         run(&mut micromamba).context("install micromamba, or name DPC++'s icpx in ATTN_ICPX")
-    })
-}
-
-/// `LIBCLANG_PATH`, or the folder of the wheel's.
-pub fn libclang() -> Result<PathBuf> {
-    installed("LIBCLANG_PATH", "libclang", "clang/native", |folder| {
-        let mut pip = Python::with(&["pip"])?.module("pip");
-        run(pip.args(["install", "--quiet", "--disable-pip-version-check", "libclang==18.*", "--target"]).arg(folder))
     })
 }
 
