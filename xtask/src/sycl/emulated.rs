@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use super::{CPU_FLAGS, GROUPS, failure, shared_cases, toolchain};
 use crate::backends::Built;
-use crate::tools::{command, root, run};
+use crate::tools::{command, run};
 
 /// The keys of the shared cases, to compile in one file. A key that is missing here only costs time.
 const CASE_KEYS: [&str; 14] = [
@@ -28,6 +28,9 @@ const CASE_KEYS: [&str; 14] = [
     "bf16 d512 causal",
 ];
 
+/// One worker compiles each kernel once, and compiling is no hang.
+const SUITE: [&str; 3] = ["--device=sycl", "--jobs=1", "--hang-after=3600"];
+
 /// The programs, and a folder for what they compile.
 pub struct Bench {
     built: Built,
@@ -46,14 +49,20 @@ impl Bench {
     }
 
     fn configured(&self, mut command: Command, gpu: &str) -> Command {
-        let stand_in = root().join("attn-sycl-check/stand_in");
-        command.env("ATTN_SYCL_FLAGS", format!("{CPU_FLAGS} -I{}", stand_in.display())).env("ATTN_SYCL_GPU", gpu);
+        command.env("ATTN_SYCL_FLAGS", flags("")).env("ATTN_SYCL_GPU", gpu);
         command.env("ATTN_ICPX", &self.icpx).env_remove("ATTN_SYCL_TARGETS").env("ONEAPI_DEVICE_SELECTOR", "*:cpu");
         // The runtime keeps its machine code too, since each case is a process.
         command.env("ATTN_CACHE_DIR", self.cache.path().join("libraries")).env("SYCL_CACHE_PERSISTENT", "1");
         command.env("SYCL_CACHE_DIR", self.cache.path().join("machine"));
+        // More threads only spin while the other parts want the cores.
+        command.env("CL_CONFIG_CPU_TBB_NUM_WORKERS", "1");
         command
     }
+}
+
+/// With the stand-in for `joint_matrix`. A relative path has no space at which the options would be divided.
+fn flags(more: &str) -> String {
+    format!("{CPU_FLAGS} -Iattn-sycl-check/stand_in {more}")
 }
 
 /// On the device as it is, and then on XMX through the stand-in.
@@ -63,25 +72,30 @@ pub fn cases(bench: &Bench) -> Result<()> {
     ["", "bmg"].par_iter().try_for_each(|gpu| run(&mut bench.configured(shared_cases(&bench.built, &GROUPS)?, gpu)))
 }
 
+/// The steps, and the kernels that no shared case reaches. What is skipped needs gigabytes, or more kernels.
 pub fn conformance_sample(bench: &Bench) -> Result<()> {
-    conformance(bench, "dg2", &["--implementation=auto", "steps::"])
+    let skipped = ["far_pages", "merge_ranks", "merge_mla", "replay"].map(|name| ["--skip", name]).concat();
+    let chosen = ["--implementation=auto", "steps::", "decode::tiny_split", "mass::tiny_prefill"];
+    conformance(bench, "dg2", &[&chosen[..], &skipped].concat())
 }
 
 pub fn conformance(bench: &Bench, gpu: &str, arguments: &[&str]) -> Result<()> {
     let mut suite = bench.program("conformance", gpu);
-    run(suite.args(["--device=sycl", "--jobs=1", "--hang-after=1200"]).args(arguments))
+    run(suite.args(SUITE).args(arguments))
 }
 
 /// It must be silent on the sample, and must catch an overrun.
 pub fn sanitizer(bench: &Bench) -> Result<()> {
     let watched = |name| {
         let mut program = bench.program(name, "bmg");
-        let stand_in = root().join("attn-sycl-check/stand_in");
-        let flags = format!("{CPU_FLAGS} -I{} -Xarch_device -fsanitize=address", stand_in.display());
-        program.env("ATTN_SYCL_FLAGS", flags).env("UR_ENABLE_LAYERS", "UR_LAYER_ASAN");
+        // Optimised, the instrumented kernels take minutes to compile.
+        program.env("ATTN_SYCL_FLAGS", flags("-O0 -Xarch_device -fsanitize=address"));
+        program.env("UR_ENABLE_LAYERS", "UR_LAYER_ASAN");
         program
     };
-    run(watched("conformance").args(["--device=sycl", "--jobs=1", "--hang-after=1200", "paged::tiny_"]))?;
+    let keys = ["Matrix16 bf16 d128 causal paged", "SubGroup16 bf16 d128 causal paged", "SubGroup16 bf16 d64 causal"];
+    run(watched("sycl-check").arg("precompile").args(keys))?;
+    run(watched("conformance").args(SUITE).args(["--implementation=auto", "paged::tiny_prefill", "paged::tiny_decode"]))?;
     let said = failure(watched("sycl-check").arg("overrun"))?;
     ensure!(said.contains("out-of-bounds-access"), "the sanitizer missed an overrun: {said}");
     Ok(())

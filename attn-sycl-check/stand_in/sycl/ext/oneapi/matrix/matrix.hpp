@@ -7,6 +7,7 @@
 #pragma once
 
 #include <sycl/ext/oneapi/matrix/matrix-unified-utils.hpp>
+#include <sycl/group_algorithm.hpp>
 #include <sycl/multi_ptr.hpp>
 #include <sycl/sub_group.hpp>
 
@@ -24,8 +25,8 @@ struct joint_matrix {
                               : (Columns == 8 || Columns == 16) && Rows == (Use == use::b ? 16 : 8) &&
                                     Layout == (Use == use::b ? layout::ext_intel_packed : layout::dynamic));
 
-  // Every lane has the whole left operand, and one column of the others.
-  float own[Use == use::a ? Rows * Columns : Rows];
+  // A lane has one column. In a sub-group of 8 it has two of the left operand.
+  float own[Use == use::a ? 2 * Rows : Rows];
 
   joint_matrix() = default;
   joint_matrix(const joint_matrix&) = delete;
@@ -60,8 +61,9 @@ STAND_IN joint_matrix_load(sycl::sub_group lanes, joint_matrix<sycl::sub_group, 
   static_assert(Use != use::accumulator && Space != access::address_space::private_space);
   const T* from = source.get_raw();
   const float penalty = stand_in::penalty(lanes, from, stride, Use == use::b ? Columns : 0);
-  STAND_IN_LOOP (size_t i = 0; i < std::size(to.own); i++) {
-    const size_t at = Use == use::a ? i / Columns * stride + i % Columns : i / 2 * stride + 2 * stand_in::column(lanes) + i % 2;
+  const size_t column = stand_in::column(lanes), count = Use == use::a ? Rows * Columns / lanes.get_local_linear_range() : Rows;
+  STAND_IN_LOOP (size_t i = 0; i < count; i++) {
+    const size_t at = Use == use::a ? i % Rows * stride + i / Rows * 8 + column : i / 2 * stride + 2 * column + i % 2;
     to.own[i] = stand_in::widen(from[at]) + penalty;
   }
 }
@@ -83,11 +85,14 @@ STAND_IN joint_matrix_store(sycl::sub_group lanes, const stand_in_sum<Rows, Colu
 }
 
 template <class T, size_t M, size_t K, size_t N, layout A, layout B>
-STAND_IN joint_matrix_mad(sycl::sub_group, stand_in_sum<M, N>& result, const joint_matrix<sycl::sub_group, T, use::a, M, K, A>& left,
+STAND_IN joint_matrix_mad(sycl::sub_group lanes, stand_in_sum<M, N>& result, const joint_matrix<sycl::sub_group, T, use::a, M, K, A>& left,
                       const joint_matrix<sycl::sub_group, T, use::b, K, N, B>& right, const stand_in_sum<M, N>& addend) {
+  float column[K];
+  _Pragma("unroll") for (size_t k = 0; k < K; k++) column[k] = right.own[k];
   STAND_IN_LOOP (size_t row = 0; row < M; row++) {
+    const float own[] = {left.own[row], N < K ? left.own[M + row] : 0};
     float dot = 0;
-    STAND_IN_LOOP (size_t k = 0; k < K; k++) dot += left.own[row * K + k] * right.own[k];
+    _Pragma("unroll") for (size_t k = 0; k < K; k++) dot += group_broadcast(lanes, own[k / N], N - 1 - k % N) * column[k];
     result.own[row] = addend.own[row] + dot;
   }
 }
