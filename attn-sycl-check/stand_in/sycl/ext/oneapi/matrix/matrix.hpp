@@ -43,8 +43,11 @@ template <class T> float penalty(sycl::sub_group lanes, const T* from, size_t st
   return is_legal ? 0 : __builtin_nanf("");
 }
 
-inline float widen(const half& x) { return x; }
-inline float widen(const bfloat16& x) { return bit_cast<float>(unsigned(bit_cast<unsigned short>(x)) << 16); }
+// By a number, whose load the sanitizer checks.
+template <class T> float widen(const T& x) {
+  const unsigned short bits = *(const unsigned short*)&x;
+  return std::is_same_v<T, half> ? float(bit_cast<half>(bits)) : bit_cast<float>(unsigned(bits) << 16);
+}
 
 }  // namespace stand_in
 
