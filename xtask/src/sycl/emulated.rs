@@ -95,7 +95,11 @@ pub fn sanitizer(bench: &Bench) -> Result<()> {
     };
     let keys = ["Matrix16 bf16 d128 causal paged", "SubGroup16 bf16 d128 causal paged", "SubGroup16 bf16 d64 causal"];
     run(watched("sycl-check").arg("precompile").args(keys))?;
-    run(watched("conformance").args(SUITE).args(["--implementation=auto", "paged::tiny_prefill", "paged::tiny_decode"]))?;
+    run(watched("conformance").args(SUITE).args([
+        "--implementation=auto",
+        "paged::tiny_prefill",
+        "paged::tiny_decode",
+    ]))?;
     let said = failure(watched("sycl-check").arg("overrun"))?;
     ensure!(said.contains("out-of-bounds-access"), "the sanitizer missed an overrun: {said}");
     Ok(())
