@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use tempfile::TempDir;
@@ -49,9 +49,8 @@ impl Built {
         for backend in backends {
             build.args(["--features", backend.features]).envs((backend.environment)()?);
         }
-        for program in backends.iter().flat_map(|backend| backend.programs).chain(programs) {
-            build.args(["--bin", program]);
-        }
+        let all_programs: Vec<&str> = backends.iter().flat_map(|it| it.programs).chain(programs).copied().collect();
+        build.args(all_programs.iter().map(|program| format!("--bin={program}")));
         // These checks run no CPU kernel.
         for package in ["attn-runtime", "attnsmith"].iter().filter(|_| !backends.is_empty()) {
             build.arg(format!("--config=profile.dev.package.{package}.opt-level=0"));
@@ -59,11 +58,19 @@ impl Built {
         fs::create_dir_all(target_dir())?;
         let lock = fs::File::create(target_dir().join("programs.lock"))?;
         lock.lock()?;
-        run(&mut build)?;
-        let (built, folder) = (Self(tempfile::tempdir()?), if profile == "dev" { "debug" } else { profile });
-        for program in programs {
-            fs::copy(target_dir().join(folder).join(program), built.path(program))?;
+        let source = target_dir().join(if profile == "dev" { "debug" } else { profile });
+        // A second task can't just ask Cargo: clippy may have run the build scripts with other variables in between.
+        let kept = std::env::var_os(IN_QUEUE).filter(|_| !backends.is_empty()).map(PathBuf::from);
+        if kept.as_ref().is_none_or(|kept| programs.iter().any(|program| !kept.join(program).exists())) {
+            run(&mut build)?;
+            kept.iter().try_for_each(|kept| copy(&all_programs, &source, kept))?;
         }
+        let built = Self(tempfile::tempdir()?);
+        copy(programs, &kept.unwrap_or(source), built.0.path())?;
         Ok(built)
     }
+}
+
+fn copy(programs: &[&str], from: &Path, to: &Path) -> Result<()> {
+    Ok(programs.iter().try_for_each(|program| fs::copy(from.join(program), to.join(program)).map(drop))?)
 }

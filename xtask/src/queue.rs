@@ -10,7 +10,7 @@ use anyhow::Result;
 
 use crate::Outcome;
 
-/// Set in the tasks' processes.
+/// In the tasks' processes, it names a folder that they share.
 pub const IN_QUEUE: &str = "XTASK_IN_QUEUE";
 /// Tasks at once, beyond one a core. Some are always waiting for a download or for Cargo's lock.
 const SPARE_TASKS: usize = 3;
@@ -18,12 +18,11 @@ const SPARE_TASKS: usize = 3;
 pub fn run(names: &[&str]) -> Result<Vec<Outcome>> {
     // A task that builds the workspace replaces this program's file.
     let (folder, next) = (tempfile::tempdir()?, AtomicUsize::new(0));
-    let program = folder.path().join("xtask");
-    std::fs::copy(std::env::current_exe()?, &program)?;
+    std::fs::copy(std::env::current_exe()?, folder.path().join("xtask"))?;
     let work = || {
         let own = std::iter::from_fn(|| names.get(next.fetch_add(1, Ordering::Relaxed)));
         let failed = |name, error| Outcome { passed: false, summary: format!("{name:8} FAILED: {error:#}") };
-        own.map(|name| run_apart(&program, name).unwrap_or_else(|error| failed(name, error))).collect::<Vec<_>>()
+        own.map(|name| run_apart(folder.path(), name).unwrap_or_else(|error| failed(name, error))).collect::<Vec<_>>()
     };
     let count = thread::available_parallelism().map_or(1, usize::from) + SPARE_TASKS;
     thread::scope(|scope| {
@@ -32,10 +31,10 @@ pub fn run(names: &[&str]) -> Result<Vec<Outcome>> {
     })
 }
 
-fn run_apart(program: &Path, name: &str) -> Result<Outcome> {
+fn run_apart(folder: &Path, name: &str) -> Result<Outcome> {
     let (mut log, mut bytes) = (tempfile::tempfile()?, Vec::new());
-    let mut task = Command::new(program);
-    let status = task.arg(name).env(IN_QUEUE, "1").stdout(log.try_clone()?).stderr(log.try_clone()?).status()?;
+    let mut task = Command::new(folder.join("xtask"));
+    let status = task.arg(name).env(IN_QUEUE, folder).stdout(log.try_clone()?).stderr(log.try_clone()?).status()?;
     log.rewind()?;
     log.read_to_end(&mut bytes)?;
     let text = String::from_utf8_lossy(&bytes);
