@@ -80,16 +80,18 @@ fn all_kernels() -> Result<Vec<Described>> {
     Ok(all)
 }
 
-/// A few jobs in which each kind of kernel has each of its architectures, types, features and tilings at least once.
+/// A few jobs in which each kind of kernel has each of its architectures, types and features, and each tuned
+/// kind each of its tilings, at least once.
 fn sample(kernels: &[Described]) -> Vec<Job<'_>> {
     let mut candidates = Vec::new();
     for (kernel, words) in kernels {
         // Kernels of one kind are printed from the same main template.
         let (kind, launch) = (kernel.fragments().last().map(|(name, _)| name), kernel.launch);
-        // Head dims change only the tiling, and the registers of a kernel that must not spill.
+        // Head dims and tile sizes change only numbers, and with them the registers of a kernel that must not spill.
         let is_dims = |word: &str| word.strip_prefix('d').is_some_and(|rest| rest.starts_with(char::is_numeric));
         let words = words.iter().filter(|word| kernel.tuned || !is_dims(word)).cloned();
-        let tiling = format!("{}x{}x{}", launch.rows, launch.keys, launch.threads);
+        let tile = kernel.tuned.then_some((launch.rows, launch.keys));
+        let tiling = format!("{:?}", (tile, launch.threads, launch.slices > 1));
         for &arch in kernel.archs {
             let traits = words.clone().chain([tiling.clone(), arch.to_owned()]);
             candidates.push(((kernel, arch), traits.map(|it| (kind, launch.family, it)).collect::<HashSet<_>>()));
