@@ -20,7 +20,7 @@ pub struct Backend {
 }
 
 /// Under `all`, one build has all of these.
-const SHARING: &[&Backend] = &[];
+const SHARING: &[&Backend] = &[&crate::npu::BACKEND];
 
 /// Copies of built programs, since the next build with other features replaces the originals.
 pub struct Built(TempDir);
@@ -32,7 +32,6 @@ impl Built {
     }
 
     /// `profile` is `dev` or `release`.
-    #[allow(dead_code, reason = "for the back ends' tasks")]
     pub fn with(backend: &Backend, profile: &str) -> Result<Self> {
         let own = [backend];
         let backends = if std::env::var_os(IN_QUEUE).is_some() { SHARING } else { &own };

@@ -44,7 +44,7 @@ fn gqa(base: &Case) -> Vec<Case> {
     let ratios = (1..=9).chain([12, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 71, 96, 127, 128]);
     let case = |ratio: usize| {
         let kv_heads = if ratio <= 17 { 2 } else { 1 };
-        base.heads(ratio * kv_heads, kv_heads).dense(2, 1 + usize::from(ratio % 3 == 0), 90).kv_lens(&[90, 31])
+        base.heads(ratio * kv_heads, kv_heads).dense(2, 1 + usize::from(ratio.is_multiple_of(3)), 90).kv_lens(&[90, 31])
     };
     ratios.map(case).collect()
 }
@@ -52,7 +52,7 @@ fn gqa(base: &Case) -> Vec<Case> {
 fn queries(base: &Case) -> Vec<Case> {
     let case = |q_len: usize| {
         let base = base.heads([1, 4, 7, 8][q_len % 4], 1).dense(2, q_len, 140).kv_lens(&[129 + q_len / 2, q_len]);
-        if q_len % 2 == 0 { base.values(Values::Counting) } else { base }
+        if q_len.is_multiple_of(2) { base.values(Values::Counting) } else { base }
     };
     let each_length: Vec<_> = (1..=20).map(|q_len| (q_len, 50 + 3 * q_len)).collect();
     (1..=20).map(case).chain([base.heads(4, 1).ragged(&each_length)]).collect()
