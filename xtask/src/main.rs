@@ -11,6 +11,7 @@ mod npu;
 mod package;
 mod queue;
 mod support;
+mod sycl;
 mod tools;
 mod wheel;
 
@@ -24,6 +25,7 @@ type Task = (&'static str, &'static str, fn() -> Result<()>);
 
 /// `all` starts them in this order, so the longest come first.
 const CHECKS: &[Task] = &[
+    ("sycl", "the SYCL kernels pass on Intel's runtime for CPUs, and compile for its GPUs", sycl::check_sample),
     ("npu", "the Ascend C kernels pass on the model of the chip, and ACL's calls match its header", npu::check),
     ("wheel", "pip builds the wheel, and the Python tests pass where it is installed", wheel::check),
     ("candle", "attn-candle passes clippy and its tests, and generates the tokens of transformers", candle::check),
@@ -42,6 +44,8 @@ const CHORES: &[Task] = &[
     ("arm", "the NEON kernels pass a sample of the conformance suite under qemu-user", arm::check),
     ("npu-all", "as `npu`, with the whole conformance suite", npu::check_all),
     ("npu-hardware", "builds with bisheng, and runs the conformance suite on an Ascend NPU", npu::on_hardware),
+    ("sycl-all", "as `sycl`, with the whole conformance suite and more machine code", sycl::check_all),
+    ("sycl-gpu", "the conformance suite and a benchmark, on an Intel GPU", sycl::on_gpu),
     ("bundle", "puts the programs and cases for a GPU machine in .carry/", bundle::write),
     ("support", "rewrites the key table in docs/support.md", support::write),
 ];
