@@ -20,7 +20,7 @@ pub struct Backend {
 }
 
 /// Under `all`, one build has all of these.
-const SHARING: &[&Backend] = &[&crate::npu::BACKEND];
+const SHARING: &[&Backend] = &[&crate::sycl::BACKEND, &crate::npu::BACKEND];
 
 /// Copies of built programs, since the next build with other features replaces the originals.
 pub struct Built(TempDir);
