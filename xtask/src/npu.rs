@@ -38,10 +38,11 @@ pub fn on_hardware() -> Result<()> {
     ensure!(env::var_os(CANN).is_some(), "{CANN} is not set; install CANN 9.1 or later, and source its set_env.sh");
     let built = Built::with(&Backend { environment: bindgen_environment, ..BACKEND }, "release")?;
     run(command(built.path("conformance")).args(["--device", "npu", "--hang-after", "60"]))?;
-    match cases::folder() {
-        Ok(_) => shared_cases(&built, "npu", &[]),
-        Err(reason) => Ok(println!("the shared cases were not run: {reason}")),
+    if let Err(reason) = cases::folder() {
+        println!("the shared cases were not run: {reason}");
+        return Ok(());
     }
+    shared_cases(&built, "npu", &[])
 }
 
 fn on_model(selection: &[&str]) -> Result<()> {

@@ -23,7 +23,10 @@ const MODEL_WORK: usize = 1 << 27;
 const LACKING_STEPS: &str = "f32 fp8 rope rotate restore project locate page_table multi_step select compress compact";
 
 /// The one target, and every check.
-pub fn npu_suite(on_model: bool) -> Result<(Vec<Target<Npu>>, Vec<Check<Npu>>)> {
+type Suite = (Vec<Target<Npu>>, Vec<Check<Npu>>);
+
+/// For the first NPU, or for the model.
+pub fn npu_suite(on_model: bool) -> Result<Suite> {
     let (device, cann) = if on_model {
         let model = attn_npu_model::install()?;
         (Npu::through(&model, 0)?, Cann(model))

@@ -12,7 +12,11 @@ use crate::data::Data;
 use crate::features::Backward;
 
 pub fn checks() -> Vec<Check<Npu>> {
-    vec![Check::new("npu::backward_all_at_once", all_at_once)]
+    let widest = Case::new(DType::Bf16, 576).causal().backward().dense(1, 37, 70);
+    vec![
+        Check::new("npu::backward_all_at_once", all_at_once),
+        Check::cases("npu::backward_widest", move || vec![widest.clone()]),
+    ]
 }
 
 fn all_at_once(rig: &Rig<Npu>) -> Result<()> {
