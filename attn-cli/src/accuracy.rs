@@ -25,8 +25,8 @@ pub struct Accuracy {
 impl OnDevice for Accuracy {
     fn run<D: Device>(&self, device: &D, implementation: Implementation) -> Result<()> {
         let table = self.table(device, implementation).with_context(|| self.case.display().to_string())?;
-        say!("{}", device.name());
-        table.iter().try_for_each(|line| anyhow::Ok(say!("{line}")))
+        say!("{}\n{}", device.name(), table.join("\n"));
+        Ok(())
     }
 }
 

@@ -40,12 +40,11 @@ impl<D: Device, T: Element> Tensor<D, T> {
         assert!(data.len() <= self.geometry.span());
         let ((address, owner), mut uses) = (D::lend(&mut self.storage), Uses::default());
         uses.writes.push(owner);
-        // SAFETY: the storage is borrowed, and has at least as many bytes.
         if data.is_empty() {
-            Ok(())
-        } else {
-            unsafe { self.device.overwrite(address, bytemuck::cast_slice(data), uses) }
+            return Ok(());
         }
+        // SAFETY: the storage is borrowed, and has at least as many bytes.
+        unsafe { self.device.overwrite(address, bytemuck::cast_slice(data), uses) }
     }
 
     /// The elements, once the work enqueued so far has finished.

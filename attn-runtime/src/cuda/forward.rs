@@ -36,7 +36,7 @@ pub fn select(cuda: &Cuda, table: &Table, problem: &Problem) -> Result<Selection
     let (is_tiled, packed_queries) = division(problem, family);
     let tiled = is_tiled.then(|| Tiled::new(cuda, origin.load(cuda, family)?, problem)).transpose()?;
     let mut bytes = tiled.as_ref().map_or(0, |tiled| tiled.scratch.bytes);
-    let is_latent = family == Family::Hopper && fits_latent_kernel(&problem.key);
+    let is_latent = family == Family::Hopper && fits_latent_kernel(origin.key());
     let module = || origin.load(cuda, if is_latent { Family::Latent } else { Family::Decode });
     let packed = packed_queries.map(|most| Packed::new(cuda, &*module()?, problem, most, bytes)).transpose()?;
     bytes = packed.as_ref().map_or(bytes, |packed| packed.end(problem));

@@ -53,10 +53,15 @@ impl<'a> Origin<'a> {
             };
             Ok(code)
         };
+        cuda.card.module(self.key(), wish, code)
+    }
+
+    /// What the kernels were made for. A row of the table may have more channels than the call.
+    pub fn key(&self) -> &Key {
         match self {
-            Self::Table(key, _) => cuda.card.module(key, wish, code),
+            Self::Table(key, _) => key,
             #[cfg(feature = "jit")]
-            Self::Generator(key) => cuda.card.module(key, wish, code),
+            Self::Generator(key) => key,
         }
     }
 

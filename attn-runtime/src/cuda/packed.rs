@@ -38,7 +38,8 @@ impl Packed {
         let longest = shape.q_len.min(most_queries).max(1);
         // Tiles that read the same keys run side by side, so that all but one find them in L2.
         let usual = Some(if shape.is_ragged() { shape.q_len / shape.batch.max(1) } else { shape.q_len });
-        let usual = usual.filter(|&queries| queries <= SHORT_QUERIES).unwrap_or(1);
+        // The span decides which blocks an entry skips, so in the invariant mode the batch must not decide it.
+        let usual = usual.filter(|&queries| queries <= SHORT_QUERIES && !problem.invariant).unwrap_or(1);
         let span = if shape.top_k.is_some() { 1 } else { usual.max(rows / group).clamp(1, longest) };
         let tiles = (span * group).div_ceil(rows);
         let members = shape.kv_heads * tiles * launch.slices as usize;

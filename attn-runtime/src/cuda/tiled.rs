@@ -69,11 +69,10 @@ impl Tiled {
     pub unsafe fn launch(&self, cuda: &Cuda, arguments: &mut [*mut c_void]) -> Result<()> {
         let works = self.scratch.extent.works;
         let blocks = if self.scratch.persistent { works.min(cuda.card.multiprocessors) } else { works };
-        // SAFETY: these are this function's own conditions.
-        if blocks > 0 {
-            unsafe { self.main.launch(&cuda.stream, [blocks, self.module.launch.threads], arguments) }
-        } else {
-            Ok(())
+        if blocks == 0 {
+            return Ok(());
         }
+        // SAFETY: these are this function's own conditions.
+        unsafe { self.main.launch(&cuda.stream, [blocks, self.module.launch.threads], arguments) }
     }
 }

@@ -4,7 +4,7 @@ mod room;
 
 use attn_spec::cuda::Family;
 use attn_spec::cuda::int8::{self, Format, MAX_DIM};
-use attn_spec::{DType, Implementation, Key};
+use attn_spec::{DType, Implementation};
 
 use self::room::Room;
 use super::module::{Function, pointer};
@@ -33,7 +33,7 @@ pub fn select(cuda: &Cuda, table: &Table, problem: &Problem) -> Result<Selection
     let (family, fallback) = family(cuda, problem)?;
     let origin = Origin::of(cuda, table, &problem.key)?;
     let module = origin.load(cuda, family)?;
-    let format = Format::new(key_of(&origin), module.launch.keys);
+    let format = Format::new(origin.key(), module.launch.keys);
     let (name, passes) =
         (module.name.clone(), [module.function(int8::MEASURE, 0)?, module.function(int8::QUANTISE, 0)?]);
     let tiled = Tiled::new(cuda, module, problem)?;
@@ -61,15 +61,6 @@ fn family(cuda: &Cuda, problem: &Problem) -> Result<(Family, Option<String>)> {
         fail!(Unsupported, "`pv_dtype` is e4m3, but {} has no FP8 tensor cores; use f16", card.name);
     }
     select::family(cuda, problem, None)
-}
-
-/// A row of the table may have more channels than the call, and they are what lays out the blocks.
-fn key_of<'a>(origin: &'a Origin<'_>) -> &'a Key {
-    match origin {
-        Origin::Table(key, _) => key,
-        #[cfg(feature = "jit")]
-        Origin::Generator(key) => key,
-    }
 }
 
 impl Kernels {
