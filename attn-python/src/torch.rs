@@ -132,7 +132,9 @@ impl<'py> Tensor<'py> {
         let Described { place, dtype, axes, address } = unsafe { torch.exchange.describe(&object)? };
         let Some(mut place) = place else {
             let device = object.getattr("device")?;
-            return Err(PyNotImplementedError::new_err(format!("`{name}` is on {device}, not on a CPU or a GPU of NVIDIA or Intel")));
+            return Err(PyNotImplementedError::new_err(format!(
+                "`{name}` is on {device}, not on a CPU or a GPU of NVIDIA or Intel"
+            )));
         };
         if let Place::Xpu(index) = &mut place {
             // DLPack gives SYCL's number for the device, which need not be torch's.

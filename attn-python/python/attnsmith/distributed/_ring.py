@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -203,27 +204,20 @@ class _RingAttention(torch.autograd.Function):
         ring, (q, k, v, sinks, out, lse) = ctx.ring, ctx.saved_tensors
         if v is None or ring.lists is not None:
             raise NotImplementedError("attnsmith has no backward pass with `v_dim` or `indices`")
-        grad_q, grad_sinks = (
-            torch.zeros_like(q, dtype=torch.float32),
-            None if sinks is None else torch.zeros_like(sinks),
-        )
-        arrive = None
+        grad_q = torch.zeros_like(q, dtype=torch.float32)
+        grad_sinks = None if sinks is None else torch.zeros_like(sinks)
+        # Nothing is on its way before the first step.
+        arrive: Callable[[], list[Tensor]] = list
         for source, kv in ring.visitors([k, v]):
             sums = [tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in kv]
             for piece, args in ring.calls(source, q, kv, sinks):
-                saved = [
-                    ring.rows(t, piece.queries, d)
-                    for t, d in [(out, None), (lse, -1), (grad_out, None), (grad_lse, -1)]
-                ]
-                totals = [
-                    ring.rows(grad_q, piece.queries),
-                    *(ring.rows(total, piece.keys) for total in sums),
-                    grad_sinks,
-                ]
+                rows = partial(ring.rows, rows=piece.queries)
+                saved = rows(out), rows(lse, dim=-1), rows(grad_out), rows(grad_lse, dim=-1)
+                totals: list[Any] = [rows(grad_q), *(ring.rows(total, piece.keys) for total in sums), grad_sinks]
                 for total, part in zip(totals, run_backward((*args, *saved, False)), strict=False):
                     total.add_(part)
-            for total, earlier in zip(sums, arrive() if arrive else [], strict=False):
+            for total, earlier in zip(sums, arrive(), strict=False):
                 total.add_(earlier)
             arrive = ring.pass_on(sums, source, GRADIENTS)
-        grad_k, grad_v = arrive() if arrive else []
+        grad_k, grad_v = arrive()
         return None, grad_q.to(q.dtype), grad_k.to(k.dtype), grad_v.to(v.dtype), grad_sinks
