@@ -55,7 +55,8 @@ def caches() -> Figures:
 
 def sparse() -> Figures:
     """Latent attention for 16 queries with 128 heads, which each list 1024 keys of a shorter or a longer context."""
-    q, calls = noise(1, 128, 16, 576), {}
+    q = noise(1, 128, 16, 576)
+    calls: dict[str, Call] = {}
     for keys in (2048, 32768):
         lists = torch.rand(1, 16, keys).topk(1024).indices.int()
         calls[f"k{keys}"] = partial(attention, q, noise(1, 1, keys, 576), v_dim=512, indices=lists)

@@ -88,6 +88,9 @@ impl Tile {
     }
 }
 
+/// Takes a row's index in its block, some keys, and its final scores for them, padded to whole steps.
+type TakeRow<'a> = dyn FnMut(usize, &Range<usize>, &mut [f32]) + 'a;
+
 /// One worker's means of scoring.
 ///
 /// Every unsafe method needs a visit whose kernel was selected on this machine for its job and made this scorer. All
@@ -211,14 +214,8 @@ impl<'a> Scorer<'a> {
         unsafe { modifier.apply(kernel.isa, job, band, keys, scores, self.evaluation.registers) };
     }
 
-    /// Gives `take` each row's index in the block, some keys, and its final scores for them, padded to whole steps.
-    pub unsafe fn each_row(
-        &mut self,
-        visit: &Visit<'_>,
-        mut left: Span,
-        scores: &mut [f32],
-        take: &mut dyn FnMut(usize, &Range<usize>, &mut [f32]),
-    ) {
+    /// Scores the keys that are `left`, for each row of the block.
+    pub unsafe fn each_row(&mut self, visit: &Visit<'_>, mut left: Span, scores: &mut [f32], take: &mut TakeRow<'_>) {
         // SAFETY: the type's conditions.
         unsafe {
             while let Some(tile) = self.next_tile(visit, &mut left) {

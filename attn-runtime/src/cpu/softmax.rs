@@ -16,7 +16,7 @@ const NEGLIGIBLE: f32 = -70.0;
 /// A minimax fit of `2^x` on [-1/2, 1/2], from the highest power down, with a relative error of 2e-9.
 const EXP2: [f32; 7] = [1.535_334_4e-4, 1.339_887_4e-3, 9.618_438e-3, 5.550_332_4e-2, 2.402_264_8e-1, LN_2, 1.0];
 /// The same with an error of 3e-6, for weights of 16 bits.
-const COARSE_EXP2: [f32; 5] = [9.582_853e-3, 5.590_642_5e-2, 2.402_409_9e-1, 6.931_241_8e-1, 1.0];
+const COARSE_EXP2: [f32; 5] = [9.582_853e-3, 5.590_642_5e-2, 2.402_409_9e-1, 6.931_242e-1, 1.0];
 
 /// What is subtracted from a row's scores. With nothing visible yet, subtracting the maximum would give NaN.
 #[inline(always)]
