@@ -113,6 +113,8 @@ pub struct Tensor<'py> {
     pub shape: Dims,
     strides: Dims,
     address: usize,
+    /// The caller gave a negated view, and this is a copy with its values.
+    was_negated: bool,
 }
 
 impl<'py> Tensor<'py> {
@@ -125,7 +127,8 @@ impl<'py> Tensor<'py> {
             return Err(PyTypeError::new_err(format!("`{name}` must be a torch.Tensor, not {kind}")));
         }
         // Such a view's memory holds the negatives of its values.
-        if object.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+        let was_negated = object.call_method0(intern!(py, "is_neg"))?.is_truthy()?;
+        if was_negated {
             object = object.call_method0("resolve_neg")?;
         }
         // SAFETY: it is a `torch.Tensor`.
@@ -147,7 +150,7 @@ impl<'py> Tensor<'py> {
             let rank = object.getattr("ndim")?;
             return Err(invalid(format!("`{name}` has {rank} axes, but a tensor has at most {MAX_RANK}")));
         };
-        Ok(Self { object, place, dtype, shape, strides, address })
+        Ok(Self { object, place, dtype, shape, strides, address, was_negated })
     }
 
     /// Replaces it by a row-major copy.
@@ -206,7 +209,8 @@ impl<'py> Tensor<'py> {
             false => (self.allocate(Some(float32), shape)?, DType::F32),
         };
         let (address, strides) = (address(&object)?, row_major(shape));
-        Ok(Self { object, place: self.place, dtype, shape: shape.iter().copied().collect(), strides, address })
+        let shape = shape.iter().copied().collect();
+        Ok(Self { object, place: self.place, dtype, shape, strides, address, was_negated: false })
     }
 
     /// Uninitialised bytes on the same device, and their address.
@@ -219,8 +223,10 @@ impl<'py> Tensor<'py> {
     fn allocate(&self, dtype: Option<&Py<PyAny>>, shape: &[usize]) -> PyResult<Bound<'py, PyAny>> {
         let py = self.object.py();
         let keywords = dtype.map(|dtype| [(intern!(py, "dtype"), dtype)].into_py_dict(py)).transpose()?;
-        // torch parses the lengths as separate arguments faster than as one tuple.
-        self.object.call_method(intern!(py, "new_empty"), PyTuple::new(py, shape)?, keywords.as_ref())
+        // torch parses the lengths as separate arguments faster than as one tuple, but it needs an argument.
+        let lengths = PyTuple::new(py, shape)?;
+        let arguments = if shape.is_empty() { PyTuple::new(py, [lengths])? } else { lengths };
+        self.object.call_method(intern!(py, "new_empty"), arguments, keywords.as_ref())
     }
 
     /// The tensor as an input.
@@ -237,6 +243,9 @@ impl<'py> Tensor<'py> {
     /// # Safety
     /// As for [`view`](Self::view), and nothing else may refer to its memory.
     pub unsafe fn view_mut<D: Device>(&self) -> PyResult<ViewMut<'_, D>> {
+        if self.was_negated {
+            return Err(invalid("a tensor that is written can't be a negated view; pass its `resolve_neg()`"));
+        }
         // SAFETY: as in `view`.
         unsafe { ViewMut::from_raw(self.address, self.dtype, &self.shape, &self.strides) }.map_err(raise)
     }

@@ -43,6 +43,8 @@ def test_a_failed_append_changes_nothing(draw, device, ints):
         steps.append(k, v, to, check_indices=device.type != "cpu")
     with pytest.raises(NotImplementedError, match="no backward pass"):
         steps.append(k.clone().requires_grad_(), v, to)
+    with pytest.raises(ValueError, match="negated view"):
+        steps.append(k, v, Destination(*caches._neg_view(), ints(0, 1)))
     assert not caches.any()
     if device.type == "cuda":
         steps.append(k, v, to, status=(status := ints(0).int()))

@@ -28,7 +28,7 @@ class Profile(NamedTuple):
     min_head_dim: int
 
 
-# From benches/thresholds.py. Other GPUs have not been timed, and take Hopper's limits.
+# Timed with AVX2 and on an H200, and other devices take the same limits. See benches/thresholds.py.
 CPU = Profile("f16", 2048, 2048, 1)
 HOPPER = Profile("e4m3", 16384, 16384, 128)
 AMPERE = HOPPER._replace(pv_dtype="f16")
