@@ -124,7 +124,7 @@ impl Geometry {
     /// Refuses gaps along the last axis, which kernels read as vectors.
     pub fn require_dense_rows(&self, name: &str) -> Result<()> {
         ensure!(
-            self.is_empty() || self.shape().last() == Some(&1) || self.strides().last() == Some(&1),
+            self.is_empty() || self.shape().last().is_none_or(|&len| len == 1) || self.strides().last() == Some(&1),
             "`{name}` has strides {:?}, but its last axis must have stride 1; copy it to a contiguous tensor",
             self.strides()
         );

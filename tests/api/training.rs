@@ -41,6 +41,22 @@ fn a_call_with_no_backward_pass_is_refused_when_it_is_planned() {
 }
 
 #[test]
+fn a_mask_without_axes_has_a_gradient() -> Result<()> {
+    let (cpu, bias, shape) = (Cpu::new(), zeros::<f32>(&[]), [1, 1, 3, 1]);
+    let (q, kv) = (zeros::<f32>(&shape), zeros::<f32>(&[1; 4]));
+    let inputs = Inputs::new(q.view(), kv.view(), kv.view()).mask(bias.view());
+    // With one key each LSE is its score, so the mask gets the sum of their gradients.
+    let (lse, grad_lse) = (zeros(&shape[..3]), Tensor::from_slice(&cpu, &[1.0, 2.0, 4.0], &shape[..3])?);
+    let saved = Saved::new(q.view(), lse.view(), q.view()).grad_lse(grad_lse.view());
+    let [mut q, mut k, mut v, mut mask] = [&shape[..], &[1; 4], &[1; 4], &[]].map(zeros::<f32>);
+    let gradients = Gradients::new(q.view_mut(), k.view_mut(), v.view_mut()).mask(mask.view_mut());
+    let plan = plan_backward(&Options::new().mask_gradient(true), &inputs)?;
+    plan.run(&cpu, &inputs, &saved, gradients, &mut Workspace::new(&cpu, plan.workspace_bytes())?)?;
+    assert!((mask.to_vec()?[0] - 7.0).abs() < 1e-5);
+    Ok(())
+}
+
+#[test]
 fn a_refused_run_writes_no_gradient() {
     const OUT: &[usize] = &[2, 4, 3, 8];
     const KV: &[usize] = &[2, 2, 5, 8];
