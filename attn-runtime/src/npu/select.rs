@@ -27,6 +27,7 @@ pub fn select(device: &Npu, table: &Table, problem: &Problem) -> Result<Selectio
         ("`return_probs`", problem.return_probs),
         ("`key_mass`", problem.key_mass.is_some()),
         ("`mask_gradient`", problem.mask_gradient),
+        ("`invariant` in the backward pass", problem.invariant && key.backward),
         ("the implementation `reference`", problem.implementation == Implementation::Reference),
     ];
     let lacking =

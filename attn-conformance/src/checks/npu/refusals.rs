@@ -42,6 +42,7 @@ fn calls(rig: &Rig<Npu>) -> Result<()> {
         (Case { probs: true, ..base.clone() }, "`return_probs`"),
         (Case { key_mass: Some(2), ..base.clone() }, "`key_mass`"),
         (Case { mask, backward, ..base.clone() }, "`mask_gradient`"),
+        (Case { invariant: true, ..base.backward() }, "`invariant`"),
         (Case { qk_dim: 1024, v_dim: 1024, ..base.backward() }, "no tiling"),
         (base.latent(40, Latent::Apart), "`v_dim` is a multiple of 16"),
     ];
