@@ -91,6 +91,13 @@ def test_a_mask_sinks_and_the_lse(draw, dtype, compiled):
 
 
 @pytest.mark.cpu_only
+def test_a_mask_without_axes_raises_every_lse(draw):
+    mask = torch.zeros((), requires_grad=True)
+    attention(*draw(3, 1, 2, 9, 8), mask=mask, return_lse=True)[1].sum().backward()
+    assert mask.grad.item() == pytest.approx(2 * 9)
+
+
+@pytest.mark.cpu_only
 def test_the_lse_alone_and_a_custom_score(draw):
     def ours(q, k):
         return attention(q, k, k, score="gain * score.tanh()", params={"gain": 3.0}, return_lse=True)[1]
