@@ -21,7 +21,7 @@ pub fn clippy() -> Result<()> {
     // With DOCS_RS no compiler may be looked for, even if architectures are named.
     let without_compilers = [("DOCS_RS", "1"), ("ATTN_CUDA_ARCHS", "90a"), ("ATTN_NVRTC", "no-such-library")];
     run(cargo("clippy --workspace --all-targets --all-features -- --deny warnings").envs(without_compilers))?;
-    let mut doc = cargo("doc --workspace --lib --no-deps --all-features");
+    let mut doc = cargo("doc --no-deps --all-features -p attnsmith -p attn-codegen -p workspace-hack");
     run(doc.envs(without_compilers).env("RUSTDOCFLAGS", "--deny warnings"))
 }
 
