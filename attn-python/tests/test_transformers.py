@@ -113,8 +113,36 @@ def test_gradients(device, name):
         model(**inputs).logits[models.real_tokens(inputs)].square().mean().backward()
     for got, want in zip(*(model.parameters() for model in both), strict=True):
         assert_close(got.grad, want.grad)
-    assert attnsmith.stats(reset=True) == {"served": 2, "passed_on": {}}
+    # The models are in f32.
+    counts = {"served": 0, "passed_on": {"gradients": 2}} if device.type == "cuda" else {"served": 2, "passed_on": {}}
+    assert attnsmith.stats(reset=True) == counts
     assert attnsmith.stats() == {"served": 0, "passed_on": {}}
+
+
+def test_the_math_back_end_gives_gradients_of_gradients(device):
+    both, ids = pair(DECODERS["qwen3"](), device), batch(device)["input_ids"]
+    for model in both:
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            loss = model(ids).logits.square().mean()
+        (slope,) = torch.autograd.grad(loss, model.get_input_embeddings().weight, create_graph=True)
+        slope.square().sum().backward()
+    assert_close(*(model.model.layers[0].self_attn.q_proj.weight.grad for model in both))
+    assert attnsmith.stats() == {"served": 0, "passed_on": {"gradients": 2}}
+
+
+def test_gradients_through_torch_func_are_passed_on(device):
+    ids = batch(device)["input_ids"]
+
+    def gradients(model):
+        def loss(weights):
+            return torch.func.functional_call(model, weights, (ids,)).logits.square().mean()
+
+        return torch.func.grad(loss)(dict(model.named_parameters()))
+
+    got, want = map(gradients, pair(DECODERS["qwen3"](), device))
+    for name in want:
+        assert_close(got[name], want[name])
+    assert attnsmith.stats() == {"served": 0, "passed_on": {"gradients": 2}}
 
 
 @torch.no_grad()
@@ -127,7 +155,8 @@ def test_other_calls_are_passed_on_by_reason(device):
     with torch.enable_grad():
         assert ours.eval()(ids, output_attentions=True).attentions[0].requires_grad
     assert_close(ours.eval().double()(ids).logits, eager.double()(ids).logits)
-    assert attnsmith.stats() == {"served": 2, "passed_on": {"dropout": 2, "gradients": 2, "dtype": 2}}
+    served = 0 if device.type == "cuda" else 2
+    assert attnsmith.stats() == {"served": served, "passed_on": {"dropout": 4 - served, "gradients": 2, "dtype": 2}}
 
 
 @torch.no_grad()

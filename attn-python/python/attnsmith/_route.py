@@ -35,6 +35,11 @@ def is_recorded(*tensors: object) -> bool:
     return torch.is_grad_enabled() and any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
 
 
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward mode is at work, which may ask for more than a backward pass."""
+    return not is_compiling() and (_C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+
+
 def constant_result(function: Function) -> Function:
     """As `torch.compiler.assume_constant_result`, which takes seconds to import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

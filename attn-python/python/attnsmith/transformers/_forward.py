@@ -11,13 +11,14 @@ from transformers.utils import output_capturing
 
 from attnsmith import _int8, _native, _stats
 from attnsmith._attention import Options, attention
-from attnsmith._route import is_recorded
+from attnsmith._route import is_recorded, is_transformed
 from attnsmith._sdpa import autocast, is_any_autocast_enabled
 from attnsmith.transformers._compact import CompactMask, additive
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 MAX_HEAD_DIM = 1024
 SAME_DOCUMENT = "document[batch][q_idx] == document[batch][kv_pos]"
+MAX_TUNED_TRAINING_DIM = 256
 
 # Keywords that change the result, and that transformers' SDPA function ignores.
 BEYOND_SDPA = ("softcap", "s_aux", "sinks")
@@ -98,17 +99,28 @@ def _is_served(gpu: int) -> bool:
     return _served_gpus[gpu]
 
 
+def _trains_slowly(q: Tensor, v: Tensor) -> bool:
+    """Whether a GPU's gradients would come from the simple kernel, which torch's own outrun."""
+    dims = q.size(-1), v.size(-1)
+    return q.is_cuda and (q.dtype == torch.float32 or max(dims) > MAX_TUNED_TRAINING_DIM or any(d % 8 for d in dims))
+
+
+def _is_math_only() -> bool:
+    """`sdpa_kernel(SDPBackend.MATH)` is how a program asks for gradients of gradients."""
+    backends = torch.backends.cuda
+    return not (backends.flash_sdp_enabled() or backends.mem_efficient_sdp_enabled() or backends.cudnn_sdp_enabled())
+
+
 def _obstacle(q: Tensor, k: Tensor, v: Tensor, mask: Any, wants_weights: bool, kwargs: dict[str, Any]) -> str | None:
     """Why attnsmith can't serve a call, if it can't."""
     bias, sinks = kwargs.get("position_bias"), kwargs.get("s_aux")
     # The weights have no dropout and no gradients, and nor have the SYCL kernels.
-    is_inference_only = wants_weights or q.is_xpu
-    if is_inference_only and kwargs.get("dropout"):
-        return "dropout"
+    dropout = kwargs.get("dropout")
+    trains = dropout or is_recorded(q, k, v, mask, bias, sinks)
+    if trains and (wants_weights or q.is_xpu or _trains_slowly(q, v) or is_transformed() or _is_math_only()):
+        return "dropout" if dropout else "gradients"
     if mask is not None and not (isinstance(mask, Tensor) and (mask.dtype in FLOATS or mask.dtype == torch.bool)):
         return "mask type"
-    if is_inference_only and is_recorded(q, k, v, mask, bias, sinks):
-        return "gradients"
     if not (q.is_cpu or (q.is_cuda and _is_served(q.get_device())) or (q.is_xpu and _native.HAS_SYCL)):
         return "device"
     if not (q.dtype in FLOATS and q.dtype == k.dtype == v.dtype and (bias is None or bias.dtype in FLOATS)):
