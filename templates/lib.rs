@@ -15,7 +15,10 @@ mod sycl;
 
 /// Every template's path and text.
 pub fn all() -> impl Iterator<Item = (&'static str, &'static str)> {
-    [cpu::TEMPLATES, cuda::TEMPLATES, cuda::backward::TEMPLATES, sycl::TEMPLATES, ascendc::TEMPLATES].into_iter().flatten().copied()
+    [cpu::TEMPLATES, cuda::TEMPLATES, cuda::backward::TEMPLATES, sycl::TEMPLATES, ascendc::TEMPLATES]
+        .into_iter()
+        .flatten()
+        .copied()
 }
 
 #[cfg(test)]
