@@ -3,7 +3,7 @@
 
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -68,7 +68,7 @@ def sparse_mla(q_len: int = 4096, top_k: int = 2048) -> Figures:
     return {"us": times, "tflops": tflops, "growth": round(times["k131072"] / times["k8192"] - 1, 3)}
 
 
-BENCHMARKS = {
+BENCHMARKS: dict[str, Callable[[], Figures]] = {
     "invariant": invariant,
     "mixed-2x1024+62": partial(mixed, [1024, 1024], 62, 4096),
     "mixed-512+16": partial(mixed, [512], 16, 8192),
