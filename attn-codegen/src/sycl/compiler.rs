@@ -17,7 +17,7 @@ pub const INSTALL: &str = "install Intel's DPC++ 2025 for x86-64 Linux (the oneA
 const FLAGS: &str = "-fsycl -std=c++17 -O2 -fp-model=precise -fPIC -fvisibility=hidden -fno-strict-aliasing \
     -fno-sycl-id-queries-fit-in-int -fno-sycl-instrument-device-code -fsycl-device-code-split=per_kernel";
 /// Kernels of one file. Fewer would parse the headers more often, and more would leave cores idle.
-const BATCH: usize = 32;
+const BATCH: usize = 36;
 const TRIPLE: &str = "x86_64-unknown-linux-gnu";
 
 /// `icpx`, with the settings of the environment.

@@ -23,7 +23,7 @@ pub const OTHERS: [Build; 2] = [
             "SubGroup16 f16 d128 causal window_left paged kv_e4m3",
         ],
     ),
-    ("dg2", &["Matrix8 f16 d64", "Matrix8 bf16 d128 causal", "SubGroup8 f16 d128 causal paged"]),
+    ("dg2", &["Matrix8 f16 d64", "SubGroup8 f16 d128 causal paged"]),
 ];
 
 /// With the options of a user's build.

@@ -10,22 +10,28 @@ use super::{CPU_FLAGS, GROUPS, failure, shared_cases, toolchain};
 use crate::backends::Built;
 use crate::tools::{command, run};
 
-/// The keys of the shared cases, to compile in one file. A key that is missing here only costs time.
-const CASE_KEYS: [&str; 14] = [
-    "bf16 d64",
-    "bf16 d64 causal",
-    "bf16 d64 causal alibi",
-    "bf16 d64 causal paged",
-    "bf16 d64 causal window_left",
-    "bf16 d64 causal window_left sinks",
-    "bf16 d64 key_padding",
-    "bf16 d64 mask_bool",
-    "bf16 d64 mask_f32",
-    "bf16 d64 softcap mask_bool",
-    "bf16 d72 causal",
-    "bf16 d128 causal",
-    "bf16 d192v128 causal",
-    "bf16 d512 causal",
+const XMX: &[&str] = &["SubGroup8", "Matrix16"];
+/// A case with few queries runs as decoding does.
+const DECODE: &[&str] = &["SubGroup8", "SubGroup16"];
+const BOTH: &[&str] = &["SubGroup8", "SubGroup16", "Matrix16"];
+
+/// The kernels of the shared cases, to compile in one file. One that is missing here only costs time.
+const CASE_KERNELS: [(&str, &[&str]); 15] = [
+    ("bf16 d64", BOTH),
+    ("bf16 d64 causal", BOTH),
+    ("bf16 d64 causal alibi", XMX),
+    ("bf16 d64 causal paged", BOTH),
+    ("bf16 d64 causal window_left", DECODE),
+    ("bf16 d64 causal window_left sinks", XMX),
+    ("bf16 d64 key_padding", XMX),
+    ("bf16 d64 mask_bool", DECODE),
+    ("bf16 d64 mask_f32", DECODE),
+    ("bf16 d64 softcap mask_bool", XMX),
+    ("bf16 d72 causal", XMX),
+    ("bf16 d128 causal", XMX),
+    ("bf16 d128 causal paged kv_e4m3", DECODE),
+    ("bf16 d192v128 causal", XMX),
+    ("bf16 d512 causal", XMX),
 ];
 
 /// One worker compiles each kernel once, and compiling is no hang.
@@ -67,8 +73,8 @@ fn flags(more: &str) -> String {
 
 /// On the device as it is, and then on XMX through the stand-in.
 pub fn cases(bench: &Bench) -> Result<()> {
-    let keys = ["SubGroup8", "Matrix16"].map(|family| CASE_KEYS.map(|key| format!("{family} {key}")));
-    run(bench.program("sycl-check", "").arg("precompile").args(keys.concat()))?;
+    let kernels = CASE_KERNELS.iter().flat_map(|(key, families)| families.iter().map(move |it| format!("{it} {key}")));
+    run(bench.program("sycl-check", "").arg("precompile").args(kernels))?;
     ["", "bmg"].par_iter().try_for_each(|gpu| run(&mut bench.configured(shared_cases(&bench.built, &GROUPS)?, gpu)))
 }
 
