@@ -1,9 +1,8 @@
 //! A call of zeros that has a given key. Planning compiles and reads no tensor, so that is all it takes to build a kernel.
 
-use anyhow::Result;
 use attn_spec::ir::Type;
 use attn_spec::{Key, ParamKind};
-use attnsmith::{Argument, Device, Implementation, Inputs, Kernels, Options, Tensor};
+use attnsmith::{Argument, Device, Implementation, Inputs, Kernels, Options, Result, Tensor};
 
 /// Plans one sequence with one head.
 pub fn plan<D: Device>(
@@ -27,7 +26,7 @@ pub fn plan<D: Device>(
         ParamKind::Tensor { dtype, rank } => zeros(dtype, &vec![1; rank]).map(Some),
         ParamKind::Scalar(_) => Ok(None),
     };
-    let tensors = params.iter().map(|param| tensor_for(param.kind)).collect::<Result<Vec<_>, _>>()?;
+    let tensors = params.iter().map(|param| tensor_for(param.kind)).collect::<Result<Vec<_>>>()?;
 
     let mut inputs = match storage.latent {
         true => Inputs::latent(q.view(), k.view(), key.v_dim),

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use attn_codegen::Spec;
 use attn_spec::Key;
-use attnsmith::{DType, Device, Implementation, Kernels};
+use attnsmith::{DType, Device, ErrorKind, Implementation, Kernels};
 use indicatif::{ProgressBar, ProgressStyle};
 use rayon::prelude::*;
 
@@ -34,20 +34,31 @@ impl OnDevice for Warm {
         let (keys, kernels, start) = (self.keys()?, Kernels::builtin(), Instant::now());
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len} keys, {eta} left  {wide_msg}")?;
         let bar = ProgressBar::new(keys.len() as u64).with_style(style);
-        let result = keys.par_iter().try_for_each(|key| {
+        let warm = |key: &Key| {
             bar.set_message(key.to_string());
-            LENGTHS
-                .iter()
-                .try_for_each(|&lens| blank::plan(&kernels, device, implementation, key, lens))
-                .with_context(|| format!("`{key}`"))?;
+            let result = LENGTHS.iter().try_for_each(|&lens| blank::plan(&kernels, device, implementation, key, lens));
             bar.inc(1);
-            anyhow::Ok(())
-        });
+            match result {
+                // No device but a CPU serves every shipped key.
+                Err(error) if self.specs.is_empty() && error.kind() == ErrorKind::Unsupported => Ok(Some(error)),
+                result => result.map(|()| None).with_context(|| format!("`{key}`")),
+            }
+        };
+        let refusals: Result<Vec<_>> = keys.par_iter().map(warm).collect();
         bar.finish_and_clear();
-        result?;
+        let refusals: Vec<_> = refusals?.into_iter().flatten().collect();
+        if let Some(first) = refusals.first() {
+            ensure!(refusals.len() < keys.len(), "{first}");
+            eprintln!("note: left out {} keys that the device refuses, the first because {first}", refusals.len());
+        }
         ensure!(!crate::warnings::any(), "some kernels are not in the cache; see the warnings above");
         let remark = if is_cpu(device) { "; a CPU has nothing to compile" } else { "" };
-        say!("{} keys are ready on {} after {:.1?}{remark}", keys.len(), device.name(), start.elapsed());
+        say!(
+            "{} keys are ready on {} after {:.1?}{remark}",
+            keys.len() - refusals.len(),
+            device.name(),
+            start.elapsed()
+        );
         Ok(())
     }
 }

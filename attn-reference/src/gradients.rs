@@ -11,6 +11,11 @@ use crate::{Attention, Dropout, ExpectedTensor, Precision, Query, Rows, Site};
 /// Half the width of a finite difference. Its error is then below an f32's, and a kink is rarely inside it.
 const DIFFERENCE_STEP: f64 = 1.0 / (1 << 22) as f64;
 
+/// How far a sum in f32 may move a score of up to 1.
+const SCORE_ROUNDING: f64 = 1.0 / (1 << 20) as f64;
+/// A slope that changes by more than this within that distance has a kink.
+const KINK: f64 = 1e-2;
+
 /// The gradient of a score with more weight than this is a difference of nearly equal sums.
 const DOMINANT: f64 = 0.5;
 
@@ -149,7 +154,8 @@ impl<'a> Attention<'a> {
                     (precision.round(wide.exp_below(score, lse)), upstream.dropout.map_or(1.0, |factor| factor(site)));
                 let by_score = precision.round(weight * (kept * precision.dot(grad_out, v) - baseline));
                 share.mask.extend(upstream.mask_shape.map(|shape| (mask_index(shape, site), by_score)));
-                let by_product = by_score * self.slope(site, scaled);
+                let across = (precision != Precision::F64).then(|| self.slope_across_kink(site, q, k)).flatten();
+                let by_product = by_score * across.unwrap_or_else(|| self.slope(site, scaled));
                 if weight > DOMINANT {
                     share.largest_term = share.largest_term.max(size * f64::from(largest(q.iter().chain(k))));
                 }
@@ -168,6 +174,19 @@ impl<'a> Attention<'a> {
         }
         let at = |shift: f64| self.unbiased_score(site, scaled + shift, Precision::F64);
         (at(DIFFERENCE_STEP) - at(-DIFFERENCE_STEP)) / (2.0 * DIFFERENCE_STEP)
+    }
+
+    /// Where rounding decides on which side of a kink a score falls, as for `abs` at 0, either side's slope is right. This
+    /// is the one further from the exact slope.
+    fn slope_across_kink(&self, site: Site, q: &[f32], k: &[f32]) -> Option<f64> {
+        self.score?;
+        let scaled = self.scale * Precision::F64.dot(q, k);
+        let reach = SCORE_ROUNDING * scaled.abs().max(1.0);
+        let [below, above] = [-reach, reach].map(|shift| self.slope(site, scaled + shift));
+        ((above - below).abs() > KINK * above.abs().max(1.0)).then(|| {
+            let exact = self.slope(site, scaled);
+            if (above - exact).abs() > (below - exact).abs() { above } else { below }
+        })
     }
 }
 

@@ -77,6 +77,22 @@ fn every_gradient_is_the_slope_of_the_loss() {
 }
 
 #[test]
+fn a_score_within_rounding_of_a_kink_may_take_either_slope() {
+    // One query and two keys. With equal weights, the first score's gradient is 1/4.
+    let accepts = |first_key: f32, slope: f32| {
+        let (one, two, k) = ([1, 1, 1, 1], [1, 1, 2, 1], [first_key, 1.0]);
+        let attention = Attention {
+            score: Some(&|site, score| if site.kv_pos == 0 { score.abs() } else { 0.0 }),
+            ..Attention::new(Rows::bnsd(&[1.0], one), Rows::bnsd(&k, two), Rows::bnsd(&[1.0, 0.0], two))
+        };
+        let expected = attention.expect_gradients(&Upstream::new(Rows::bnsd(&[1.0], one)), Precision::F16);
+        expected.k.check(|key, _| if key.q_idx == 0 { slope / 4.0 } else { 0.0 }).is_ok()
+    };
+    assert!(accepts(8e-8, 1.0) && accepts(8e-8, -1.0) && !accepts(8e-8, 4.0));
+    assert!(accepts(1e-4, 1.0) && !accepts(1e-4, -1.0));
+}
+
+#[test]
 fn a_keys_mass_is_the_sum_of_its_last_weights() {
     with_problem(&tensors(), |attention| {
         let mass = |first: usize| {

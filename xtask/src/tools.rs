@@ -20,6 +20,8 @@ pub fn target_dir() -> PathBuf {
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.current_dir(root());
+    // Without Cargo as this program's parent, rustup would follow the toolchain file of each crate that it builds.
+    command.envs(option_env!("RUSTUP_TOOLCHAIN").map(|toolchain| ("RUSTUP_TOOLCHAIN", toolchain)));
     command
 }
 
