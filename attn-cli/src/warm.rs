@@ -39,7 +39,7 @@ impl OnDevice for Warm {
             let result = LENGTHS.iter().try_for_each(|&lens| blank::plan(&kernels, device, implementation, key, lens));
             bar.inc(1);
             match result {
-                // No device but a CPU serves every shipped key.
+                // A device may lack some shipped keys, but one that is asked for by name must be served.
                 Err(error) if self.specs.is_empty() && error.kind() == ErrorKind::Unsupported => Ok(Some(error)),
                 result => result.map(|()| None).with_context(|| format!("`{key}`")),
             }

@@ -3,6 +3,7 @@
 
 use std::sync::LazyLock;
 
+use attn_spec::cuda::CStruct;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, UndefinedBehavior};
@@ -32,4 +33,18 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
 pub fn render(path: &str, context: &impl Serialize) -> String {
     let text = ENVIRONMENT.get_template(path).and_then(|template| template.render(Serde(context)));
     text.unwrap_or_else(|error| panic!("template {path}: {error:#}"))
+}
+
+/// A struct that the host shares with a kernel, as a template reads it.
+#[derive(Serialize)]
+pub struct Struct {
+    name: &'static str,
+    fields: &'static [(&'static str, &'static str)],
+    bytes: usize,
+}
+
+impl From<&CStruct> for Struct {
+    fn from(&CStruct { name, fields, bytes }: &CStruct) -> Self {
+        Self { name, fields, bytes }
+    }
 }

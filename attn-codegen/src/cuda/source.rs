@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::expr::{self, Function, Staged};
 use super::packed::Latent;
 use super::tiling::{Hopper, Pipeline, Tiling};
-use crate::render::render;
+use crate::render::{Struct, render};
 
 /// What every kernel starts with.
 const PRELUDE: &[&str] =
@@ -94,13 +94,6 @@ pub(super) struct Context {
     prefetch_q: bool,
     take_turns: bool,
     optimistic: bool,
-}
-
-#[derive(Serialize)]
-struct Struct {
-    name: &'static str,
-    fields: &'static [(&'static str, &'static str)],
-    bytes: usize,
 }
 
 #[derive(Serialize)]
@@ -227,7 +220,7 @@ impl Context {
     }
 
     pub(super) fn declare(&mut self, structs: &[CStruct]) {
-        self.structs.extend(structs.iter().map(|s| Struct { name: s.name, fields: s.fields, bytes: s.bytes }));
+        self.structs.extend(structs.iter().map(Struct::from));
     }
 
     fn add_expressions(&mut self, program: &Program, family: Family, backward: bool) {

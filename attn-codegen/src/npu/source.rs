@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::buffers::{Buffer, Buffers};
 use super::expr::Function;
 use super::tiling::{MAX_TILE, PIECE, Tiling};
-use crate::render::render;
+use crate::render::{Struct, render};
 
 const COMMON: &[&str] = &["config", "types", "buffers", "pipes", "vector", "transfers"];
 const TILED: &[&str] = &["operations", "expressions", "sequence", "work", "blocks", "cube", "addressing", "band"];
@@ -112,13 +112,6 @@ struct Context<'a> {
     dropout: Option<Dropout>,
 }
 
-#[derive(Serialize)]
-struct Struct {
-    name: &'static str,
-    fields: &'static [(&'static str, &'static str)],
-    bytes: usize,
-}
-
 /// A kernel, and the types of its one or two arguments.
 #[derive(Serialize)]
 struct Entry {
@@ -155,7 +148,7 @@ impl<'a> Context<'a> {
         constants.extend(status::ALL.map(|(bit, name, _)| (name, bit as usize)));
         let structs =
             structs.into_iter().flat_map(|(all, names)| all.iter().filter(move |it| names.contains(&it.name)));
-        let structs = structs.map(|&CStruct { name, fields, bytes }| Struct { name, fields, bytes }).collect();
+        let structs = structs.map(Struct::from).collect();
         let (dtype, buffers, arg_rank, arg_bytes) = (dtype.name(), buffers.list, MAX_RANK, size_of::<Arg>());
         Self { name, dtype, constants, structs, buffers, arg_rank, arg_bytes, ..Self::default() }
     }
