@@ -21,6 +21,8 @@ pub fn parse(word: &str, (qk_dim, v_dim): (usize, usize)) -> Option<(Implementat
         [q, k, v] => {
             let hopper = Hopper {
                 stages: [q, k, v],
+                bias_stages: 0,
+                cluster: 1,
                 part_dim: setting('p').unwrap_or(dims.qk_dim),
                 sides: setting('s').unwrap_or(1),
                 held_dim: setting('r').unwrap_or(0),

@@ -80,9 +80,9 @@ fn embedded<'a>(kernel: &Kernel, archs: impl Iterator<Item = &'a str>, pieces: &
         let file = format!("/{}", cubin_file(kernel, arch));
         quote!((#arch, ::core::include_bytes!(::core::concat!(::core::env!("OUT_DIR"), #file))))
     });
-    let Launch { family, rows, keys, slices, threads, shared_bytes } = kernel.launch;
-    let [rows, keys, slices, threads, shared_bytes] =
-        [rows, keys, slices, threads, shared_bytes].map(Literal::u32_unsuffixed);
+    let Launch { family, rows, keys, slices, threads, shared_bytes, cluster } = kernel.launch;
+    let [rows, keys, slices, threads, shared_bytes, cluster] =
+        [rows, keys, slices, threads, shared_bytes, cluster].map(Literal::u32_unsuffixed);
     let (cuda, family) = (quote!(::attnsmith::__private::spec::cuda), format_ident!("{}", format!("{family:?}")));
     quote!(#cuda::Embedded {
         name: #name,
@@ -93,6 +93,7 @@ fn embedded<'a>(kernel: &Kernel, archs: impl Iterator<Item = &'a str>, pieces: &
             slices: #slices,
             threads: #threads,
             shared_bytes: #shared_bytes,
+            cluster: #cluster,
         },
         source: &[#(#source),*],
         cubins: &[#(#cubins),*],

@@ -254,7 +254,7 @@ impl Context {
     }
 
     fn add_hopper(&mut self, tiling: &Tiling, hopper: Hopper) {
-        let Hopper { stages: [q, k, v], part_dim, sides, held_dim, early_keys, take_turns, optimistic } = hopper;
+        let Hopper { stages: [q, k, v], part_dim, sides, held_dim, early_keys, take_turns, optimistic, .. } = hopper;
         assert!(!(optimistic && self.has_score), "scores that a variant changes can jump too often for optimism");
         let consumers = sides * tiling.rows / 64;
         self.constants.extend([("CONSUMERS", consumers), ("Q_STAGES", q), ("K_STAGES", k), ("V_STAGES", v)]);

@@ -83,6 +83,7 @@ pub fn module() -> Kernel {
             slices: 1,
             threads: shared::THREADS,
             shared_bytes: 0,
+            cluster: 1,
         },
         archs: &["80", "90a"],
         tuned: false,

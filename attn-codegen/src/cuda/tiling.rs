@@ -11,6 +11,8 @@ use super::packed::{self, Decode, Latent};
 const HOPPER_BOOKKEEPING: u32 = 2048;
 /// The totals of more channels than this leave too few registers for the scores.
 const WIDEST_SLICE: u32 = 256;
+/// Of K or V. The scheduler's history covers no more.
+const MOST_STAGES: u32 = 8;
 
 /// How one kernel is cut.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -52,6 +54,8 @@ pub enum Pipeline {
 pub struct Hopper {
     /// Buffers for Q, K and V.
     pub stages: [u32; 3],
+    /// Buffers for a 16-bit tensor that the score reads by query and key. With none it goes straight to registers.
+    pub bias_stages: u32,
     /// Channels of a buffer for K. With fewer than `qk_dim`, a block passes through several buffers.
     pub part_dim: u32,
     /// Consumers that share their rows, each with a slice of V. More than one needs a tile of 64 rows.
@@ -64,6 +68,8 @@ pub struct Hopper {
     pub take_turns: bool,
     /// Whether most blocks skip the search for their largest score. It needs a variant without a score expression.
     pub optimistic: bool,
+    /// Thread blocks of a cluster. Two share their loads of K and V wherever they need the same.
+    pub cluster: u32,
 }
 
 impl Tiling {
@@ -117,6 +123,7 @@ impl Tiling {
             let holds = narrow && whole && rows == 128 && (cost != Cost::Plain || stages != [2, 2, 2]);
             let pipeline = Pipeline::Hopper(Hopper {
                 stages,
+                bias_stages: 0,
                 part_dim,
                 sides,
                 held_dim: if holds { self.qk_dim.min(128) } else { 0 },
@@ -125,6 +132,7 @@ impl Tiling {
                 take_turns: whole && rows > 64,
                 // A second attempt reads K by its strides.
                 optimistic: narrow && whole && !gathers,
+                cluster: 1,
             });
             Self { rows, keys, pipeline, ..self }
         };
@@ -185,7 +193,35 @@ impl Tiling {
             Pipeline::Simple => (Family::Simple, self.rows),
         };
         let (rows, keys, slices) = (self.rows, self.keys, self.slices.div_ceil(self.sides()));
-        Launch { family, rows, keys, slices, threads: 32 * warps, shared_bytes: self.shared_bytes() }
+        let cluster = if let Pipeline::Hopper(hopper) = self.pipeline { hopper.cluster } else { 1 };
+        Launch { family, rows, keys, slices, threads: 32 * warps, shared_bytes: self.shared_bytes(), cluster }
+    }
+
+    /// Whether the fragments make a right kernel of it for `key`. It may still spill registers. Only the Hopper
+    /// family has rules; another's tiling must be one of [`all`](Self::all).
+    pub fn is_legal(&self, key: &Key, program: &Program) -> bool {
+        let Pipeline::Hopper(hopper) = self.pipeline else { return Self::all(key, program).contains(self) };
+        let Hopper { stages: [q, k, v], bias_stages, part_dim, sides, held_dim, early_keys, .. } = hopper;
+        let (dims, storage) = (Self::of_dims(key.qk_dim, key.v_dim), key.storage);
+        let sixteens = |number: u32, least, most| number.is_multiple_of(16) && (least..=most).contains(&number);
+        let (whole, has_map) = (part_dim == self.qk_dim, Family::Hopper.mapped_part(program).is_some());
+        let rules = [
+            key.dtype != DType::F32 && !storage.latent && !storage.sparse,
+            [self.qk_dim, self.v_dim, self.slices] == [dims.qk_dim, dims.v_dim, dims.slices],
+            matches!((self.rows, sides), (64 | 128 | 192, 1) | (64, 2)) && sides <= self.slices,
+            // A lane has 64 bits for what the mapped part of a mask hides, and fills 16 at a time.
+            sixteens(self.keys, 16, 256) && (!has_map || (self.keys <= 128 && self.keys.is_multiple_of(32))),
+            (1..=2).contains(&q) && (2..=MOST_STAGES).contains(&k) && (1..=MOST_STAGES).contains(&v),
+            bias_stages == 0,
+            whole || (part_dim.is_multiple_of(PANEL) && (PANEL..self.qk_dim).contains(&part_dim)),
+            sixteens(held_dim, 0, self.qk_dim) && sixteens(early_keys, 0, self.keys),
+            // A consumer that waited for its turn would hold up the parts that the other needs.
+            !hopper.take_turns || (whole && self.rows > 64),
+            // Scores that a variant changes jump too often, and a second attempt reads K as it is stored.
+            !hopper.optimistic || (program.score.is_none() && !storage.is_gathered()),
+            hopper.cluster == 1,
+        ];
+        rules.into_iter().all(|holds| holds) && self.shared_bytes() <= SHARED_SM90
     }
 }
 

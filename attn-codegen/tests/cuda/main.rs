@@ -79,7 +79,9 @@ fn the_tilings() {
 fn every_pair_of_head_dims_fits_every_card() {
     for dims in (8..=1024).step_by(8).flat_map(|qk_dim| (8..=1024).step_by(8).map(move |v_dim| [qk_dim, v_dim])) {
         for features in [Features::default(), causal(), additive()] {
-            let all = tilings(&key(DType::F16, dims, features));
+            let key = key(DType::F16, dims, features);
+            let all = tilings(&key);
+            assert!(all[0].is_legal(&key, &key.variant.program()), "{:?} is not legal for {key}", all[0]);
             for (family, limit) in [(Family::Hopper, SHARED_SM90), (Family::Ampere, SHARED_SM86)] {
                 let fits = all.iter().find(|t| t.launch().family == family && t.launch().shared_bytes <= limit);
                 let tiling = fits.unwrap_or_else(|| panic!("{dims:?} has no {family:?} tiling"));

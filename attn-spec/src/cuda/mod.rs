@@ -96,6 +96,8 @@ pub struct Launch {
     pub threads: u32,
     /// Dynamic shared memory of a thread block.
     pub shared_bytes: u32,
+    /// Thread blocks of a cluster.
+    pub cluster: u32,
 }
 
 /// A kernel that was generated at build time.

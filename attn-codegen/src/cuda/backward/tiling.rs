@@ -136,6 +136,6 @@ impl Tiling {
             Pipeline::Simple => (Family::Simple, self.keys),
         };
         let Self { rows, keys, .. } = *self;
-        Launch { family, rows, keys, slices: 1, threads: 32 * warps, shared_bytes: self.shared_bytes() }
+        Launch { family, rows, keys, slices: 1, threads: 32 * warps, shared_bytes: self.shared_bytes(), cluster: 1 }
     }
 }

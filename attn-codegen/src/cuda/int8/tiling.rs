@@ -70,7 +70,7 @@ impl Tiling {
             None => (Family::Ampere, 128, format.tile_bytes()),
         };
         let shared_bytes = groups * (64 * format.qk_dim + NOTES_BYTES) + buffers;
-        Launch { family, rows: 64 * groups, keys: format.keys, slices: 1, threads, shared_bytes }
+        Launch { family, rows: 64 * groups, keys: format.keys, slices: 1, threads, shared_bytes, cluster: 1 }
     }
 
     /// The registers of a producer's thread and of a consumer's. They share what the thread block starts with.
