@@ -17,6 +17,10 @@ const INVARIANT_KEYS: usize = 512;
 const RESERVED_BYTES: u32 = 1024;
 /// More would leave each too few registers, and memory is busy with fewer.
 const MOST_WORKERS: u32 = 8;
+/// That join pieces, for each multiprocessor. More would start late, and each has to work out the deal.
+const COMBINE_WARPS: usize = 16;
+/// Of a row that is joined. Each then reads whole sectors.
+const MOST_PARTS: usize = 16;
 
 pub struct Packed {
     pub name: String,
@@ -60,11 +64,14 @@ impl Packed {
         } else {
             (entries.min(teams), span, 2 * teams * span)
         };
-        // Warps that share a row change the order of its sum, which the invariant mode must not.
+        // Cutting a row into parts changes the order of its sum, which the invariant mode must not.
         let pieces = if problem.invariant { 1 } else { teams / owners.max(1) };
-        let warps = (pieces / 4).next_power_of_two().min(COMBINE_THREADS as usize / 32);
+        let most_warps = (COMBINE_WARPS * cuda.card.multiprocessors as usize / owners.max(1)).max(1);
+        let owner_rows = (queries * shape.q_heads).max(1);
+        let part_bits = (pieces / 4).next_power_of_two().min(most_warps / owner_rows).clamp(1, MOST_PARTS).ilog2();
+        let warps = (owner_rows << part_bits).min(most_warps);
         let splits = if problem.invariant { most_keys > INVARIANT_KEYS } else { teams > 1 };
-        let combining = if splits { owners * queries * shape.q_heads * warps * 32 } else { 0 };
+        let combining = if splits { owners * warps * 32 } else { 0 };
         let blocks =
             [(teams * members).div_ceil(workers_a_block as usize), combining.div_ceil(COMBINE_THREADS as usize)];
         if most_cost.max(teams * members).max(combining / 32) > 1 << 30 {
@@ -82,8 +89,8 @@ impl Packed {
             invariant_most_rows: INVARIANT_ROWS as u32,
             invariant_blocks: (INVARIANT_KEYS / keys) as u32,
             owners: owners as u32,
-            owner_queries: queries as u32,
-            combine_warps: warps as u32,
+            combine_warps: Divisor::new(warps),
+            part_bits,
             least_quota: least_quota as u32,
             ..Deal::default()
         };

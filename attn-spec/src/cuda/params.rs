@@ -137,10 +137,10 @@ shared_structs! {
         invariant_blocks: u32,
         /// What is joined: sequences in the invariant mode, or else the entries, or teams' last entries if fewer.
         owners: u32,
-        /// The most queries that one of those has.
-        owner_queries: u32,
-        /// That share a row.
-        combine_warps: u32,
+        /// That share the rows of one of those.
+        combine_warps: Divisor,
+        /// Each of the rows is cut by its channels into `1 << part_bits` parts.
+        part_bits: u32,
         /// A shorter stretch isn't worth a piece.
         least_quota: u32,
         /// Whether the tiled kernel runs before, and so clears the rows outside all sequences.
