@@ -51,6 +51,7 @@ class Case:
     mask: str = ""
     window: int = 0
     page: int = 0
+    dtype: str = "bfloat16"
     kv_dtype: str = ""
     lens: tuple[int, ...] = ()
 
@@ -87,7 +88,7 @@ Prepare = Callable[[Case, Data], Call | None]
 
 def make_data(c: Case) -> Data:
     def draw(*shape: int) -> Tensor:
-        return torch.randn(*shape, device="cuda", dtype=torch.bfloat16)
+        return torch.randn(*shape, device="cuda", dtype=getattr(torch, c.dtype))
 
     d = SimpleNamespace(mask=None, scale=1 / math.sqrt(192 if c.group == "mla" else c.dim))
     d.q = draw(c.batch, c.q_len, c.heads, c.dim)
