@@ -7,6 +7,8 @@ use crate::tools::{Python, cargo, command, output, require_component, run};
 /// What the Python source imports.
 pub const PYTHON_LIBRARIES: [&str; 3] = ["torch==2.11.*", "transformers==5.17.*", "tqdm"];
 
+const MATPLOTLIB: &str = "matplotlib==3.11.*";
+
 /// By file and not by crate, which also covers the crates outside the workspace.
 pub fn rustfmt() -> Result<()> {
     require_component("rustfmt", "fmt")?;
@@ -31,7 +33,11 @@ pub fn ruff() -> Result<()> {
     run(python.module("ruff").args(["format", "--check"]))
 }
 
+pub fn charts() -> Result<()> {
+    run(Python::with(&[MATPLOTLIB])?.interpreter().args(["benches/charts.py", "--check"]))
+}
+
 pub fn mypy() -> Result<()> {
-    let python = Python::with(&[&["mypy==2.5.*", "types-tqdm"][..], &PYTHON_LIBRARIES].concat())?;
+    let python = Python::with(&[&["mypy==2.5.*", "types-tqdm", MATPLOTLIB][..], &PYTHON_LIBRARIES].concat())?;
     run(python.module("mypy").args(["attn-python/python", "benches"]))
 }

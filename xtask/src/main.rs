@@ -34,6 +34,7 @@ const CHECKS: &[Task] = &[
     ("mypy", "the Python source is well typed", lint::mypy),
     ("cuda", "NVRTC compiles a sample of the kernels, and no tuned one spills", cuda::check_sample),
     ("cases", "`attnsmith run` passes the shared cases on the CPU", cases::check),
+    ("charts", "the manual's charts and tables of speed are those of benches/results", lint::charts),
     ("fmt", "rustfmt finds nothing to change", lint::rustfmt),
     ("ruff", "ruff finds nothing to change or to report", lint::ruff),
 ];
