@@ -1,4 +1,15 @@
-//! The two 8-bit floats that a cache can hold.
+//! The two 8-bit floats that a cache can hold, and their scales.
+
+use crate::Result;
+use crate::error::ensure;
+
+/// Names the first scale that values can't be divided by, or that would turn the order of scores round.
+pub fn check_scales(name: &str, scales: impl IntoIterator<Item = f32>) -> Result<()> {
+    for (at, scale) in scales.into_iter().enumerate() {
+        ensure!(scale > 0.0 && scale.is_normal(), "{name}[{at}] is {scale:?}, but a scale must be positive and finite");
+    }
+    Ok(())
+}
 
 macro_rules! fp8 {
     ($(#[$doc:meta])* $name:ident, $inner:ty, $max:literal) => {

@@ -9,6 +9,7 @@ use attn_spec::Arg;
 use crate::call::Operand;
 use crate::device::Uses;
 use crate::error::{ensure, fail};
+use crate::fp8::check_scales;
 use crate::geometry::Geometry;
 use crate::plan::Problem;
 use crate::shape::Shape;
@@ -181,10 +182,18 @@ impl<'a> Indices<'a> {
     }
 }
 
-/// Copies a call's index arrays to the host, waiting for the device, and checks them there.
+/// Copies a call's index arrays and scales to the host, waiting for the device, and checks them there.
 pub fn download_and_check<D: Device>(device: &D, problem: &Problem, inputs: &Inputs<'_, D>) -> Result<()> {
     problem.require_same(inputs)?;
     let args = problem.bind_args(inputs, &mut Uses::default())?;
+    for (name, View { geometry, owner, .. }) in
+        ["k_scale", "v_scale"].into_iter().zip(inputs.kv_scales.iter().flatten())
+    {
+        let mut scales = vec![0f32; geometry.span()];
+        // SAFETY: a view's whole span is allocated, and `Inputs` takes only `f32`s for these.
+        unsafe { device.download(geometry.address, *owner, bytemuck::cast_slice_mut(&mut scales))? };
+        check_scales(name, scales.into_iter().step_by(geometry.step(0).max(1)))?;
+    }
     let (mut copies, mut on_host) = (Vec::new(), [None; 5]);
     for (view, geometry) in IndexArrays::views(inputs).into_iter().zip(&mut on_host) {
         let Some(view) = view else { continue };

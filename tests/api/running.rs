@@ -1,4 +1,7 @@
-use attnsmith::{Cpu, Inputs, Layout, Options, Outputs, Plan, Result, View, ViewMut, Workspace, f16};
+use attnsmith::steps::{Append, Destination, Restore};
+use attnsmith::{
+    Cpu, E4M3, Inputs, Kernels, Layout, Options, Outputs, Plan, Result, Tensor, View, ViewMut, Workspace, f16,
+};
 
 use crate::{Qkv, assert_invalid, list, plan, zeros};
 
@@ -83,4 +86,29 @@ fn a_ragged_batchs_mask_must_cover_its_longest_sequence() {
     let inputs = qkv.inputs().offsets(q.view(), kv.view()).mask(mask.view());
     let plan = plan(&Options::new().layout(Layout::Tnd), &inputs).unwrap();
     assert_refused_before_writing(&plan, &inputs, &["`mask`", "kv_len is 5"]);
+}
+
+#[test]
+fn a_bad_scale_is_named_by_the_check_by_a_cpu_run_and_by_the_steps() {
+    let (q, mut k, mut v) = (zeros::<f32>(&[1, 2, 2, 8]), zeros::<E4M3>(&[1, 2, 2, 8]), zeros::<E4M3>(&[1, 2, 2, 8]));
+    let (steps, slots) = (Kernels::builtin().steps(&Cpu::new()).unwrap(), list(&[0]));
+    let (new, mut restored) =
+        (Tensor::from_slice(&Cpu::new(), &[1f32; 16], &[1, 2, 8]).unwrap(), zeros::<f32>(&[2, 2, 8]));
+    for bad in [0.0, -1.0, f32::NAN, f32::INFINITY] {
+        // The gap between the two is no scale.
+        let values = [1.0, 0.0, bad];
+        let all = View::new(&values, &[3]).unwrap();
+        let (good, scales) = (all.restride(0, &[1], &[1]).unwrap(), all.restride(0, &[2], &[2]).unwrap());
+        let words = ["scale[1] is", "positive and finite"];
+
+        let inputs = Inputs::new(q.view().untyped(), k.view().untyped(), v.view().untyped()).kv_scales(good, scales);
+        let plan = plan(&Options::new(), &inputs).unwrap();
+        assert_invalid(plan.check_indices(&Cpu::new(), &inputs), &words);
+        assert_refused_before_writing(&plan, &inputs, &words);
+        drop(inputs);
+        let to = Destination::new(k.view_mut(), v.view_mut(), slots.view()).scales(good, scales);
+        assert_invalid(steps.run(Append::new(new.view(), new.view(), to)), &words);
+        assert_eq!(k.to_bytes().unwrap(), [0; 32]);
+        assert_invalid(steps.run(Restore::new(k.view(), restored.view_mut()).scale(scales)), &words);
+    }
 }

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+SMALLEST_SCALE, LARGEST_SCALE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+
 
 def require_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
@@ -30,9 +32,12 @@ def as_float32(values: Tensor) -> Tensor:
     return values.float() if isinstance(values, Tensor) and values.is_floating_point() else values
 
 
-def as_scale(scale: Tensor | float | None, beside: Tensor) -> Tensor:
+def as_scale(name: str, scale: Tensor | float | None, beside: Tensor) -> Tensor:
     """An FP8 cache's scale as [1] or [kv_heads]."""
     if scale is None or isinstance(scale, int | float):
+        # A GPU call can't read a tensor's values, but it can a number's.
+        if scale is not None and not SMALLEST_SCALE <= scale <= LARGEST_SCALE:
+            raise ValueError(f"`{name}` is {scale}, but a scale must be positive and finite in float32")
         return beside.new_full((1,), 1.0 if scale is None else scale, dtype=torch.float32)
     scale = as_float32(scale)
     return scale[None] if isinstance(scale, Tensor) and scale.dim() == 0 else scale
@@ -45,8 +50,8 @@ def as_scales(
     if k_scale is None and v_scale is None:
         return None, None
     require_tensors(k=k)
-    k_scale = as_scale(k_scale, k)
-    return k_scale, k_scale if is_latent and v_scale is None else as_scale(v_scale, k)
+    k_scale = as_scale("k_scale", k_scale, k)
+    return k_scale, k_scale if is_latent and v_scale is None else as_scale("v_scale", v_scale, k)
 
 
 def dtype_name(dtype: torch.dtype | str) -> str:

@@ -104,7 +104,7 @@ def restore(
     pages, page_size, heads, dim = require_axes("cache", cache, "pages", "page_size", "kv_heads", "dim")
     (tokens,) = (pages * page_size,) if slots is None else require_axes("slots", slots, "tokens")
     out = cache.new_empty((tokens, heads, dim), dtype=dtype)
-    _step_ops.restore(cache, out, slots, None if scale is None else as_scale(scale, cache), *_checks(**checks))
+    _step_ops.restore(cache, out, slots, None if scale is None else as_scale("scale", scale, cache), *_checks(**checks))
     return out
 
 

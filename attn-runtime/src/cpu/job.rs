@@ -8,6 +8,7 @@ use attn_spec::{Builtin, DType};
 use half::{bf16, f16};
 
 use crate::call::{Call, Operand};
+use crate::fp8::check_scales;
 use crate::indices::{Indices, Sequence};
 use crate::plan::Problem;
 use crate::shape::Shape;
@@ -28,6 +29,14 @@ impl<'a> Job<'a> {
     pub unsafe fn new(problem: &'a Problem, call: &'a Call) -> Result<Self> {
         // SAFETY: these are this function's own conditions.
         let indices = unsafe { Indices::check(problem, call.arrays, &call.args)? };
+        for (name, scales) in ["k_scale", "v_scale"].into_iter().zip(call.kv_scales.iter().flatten()) {
+            let first = std::ptr::with_exposed_provenance::<f32>(scales.address);
+            // SAFETY: the call has a scale for each key head, or one with a stride of 0.
+            check_scales(
+                name,
+                (0..problem.shape.kv_heads).map(|head| unsafe { first.add(head * scales.head).read() }),
+            )?;
+        }
         let padding = problem.program.slots.iter().position(|slot| slot.builtin == Some(Builtin::KeyPadding));
         Ok(Self { problem, call, indices, padding })
     }

@@ -5,6 +5,7 @@ use attn_spec::steps::{Array, Compact, Destination, Locate, PageTable, Rotation,
 
 use crate::device::{Owner, Uses};
 use crate::error::ensure;
+use crate::fp8::check_scales;
 use crate::{Device, Result};
 
 /// Names the first bad element, if there is one.
@@ -16,9 +17,12 @@ pub unsafe fn contents<D: Device>(device: &D, work: &Work, uses: &Uses<'_>) -> R
     unsafe { device.copy(&[], Uses { reads: uses.reads.clone(), ..Uses::default() })? };
     let host = Host(device);
     match work {
-        Work::Append(step) => host.tokens(step.tokens, &step.rope, &step.cache),
-        Work::Project(step) => host.tokens(step.tokens, &step.rope, &step.cache),
-        Work::Restore(step) => host.slots(&step.slots, step.tokens, step.pages * step.page_size).map(drop),
+        Work::Append(step) => host.tokens(step.tokens, step.kv_heads, &step.rope, &step.cache),
+        Work::Project(step) => host.tokens(step.tokens, step.kv_heads, &step.rope, &step.cache),
+        Work::Restore(step) => {
+            host.scales("scale", &step.scale, step.heads)?;
+            host.slots(&step.slots, step.tokens, step.pages * step.page_size).map(drop)
+        }
         Work::Locate(step) => host.locate(step),
         Work::PageTable(step) => host.page_table(step),
         Work::SelectKeys(step) => host.select_keys(step),
@@ -63,6 +67,12 @@ impl<D: Device> Host<'_, D> {
         self.fetch(table.dtype(), table.at(0, sequence, 0), table.dim as usize, 1)
     }
 
+    fn scales(&self, name: &str, scales: &Array, heads: i32) -> Result<()> {
+        let count = if scales.is_given() { heads as usize } else { 0 };
+        let bits = self.fetch(DType::I32, scales.address as usize, count, scales.head as usize)?;
+        check_scales(name, bits.into_iter().map(|bits| f32::from_bits(bits as u32)))
+    }
+
     fn slots(&self, slots: &Array, tokens: i32, capacity: i32) -> Result<Vec<i64>> {
         let slots = self.list(slots, tokens)?;
         for (at, &slot) in slots.iter().enumerate() {
@@ -74,7 +84,9 @@ impl<D: Device> Host<'_, D> {
         Ok(slots)
     }
 
-    fn tokens(&self, tokens: i32, rope: &Rotation, cache: &Destination) -> Result<()> {
+    fn tokens(&self, tokens: i32, kv_heads: i32, rope: &Rotation, cache: &Destination) -> Result<()> {
+        self.scales("k_scale", &cache.k_scale, kv_heads)?;
+        self.scales("v_scale", &cache.v_scale, kv_heads)?;
         let (slots, len) = (self.slots(&cache.slots, tokens, cache.pages * cache.page_size)?, rope.table_len);
         for (at, position) in self.list(&rope.positions, tokens)?.into_iter().enumerate() {
             ensure!(
