@@ -4,6 +4,20 @@ use crate::steps::Steps;
 use crate::{BackwardPlan, Device, Inputs, KernelSet, Options, Plan, Result};
 
 /// The key table: the kernels that this program was built with.
+///
+/// ```
+/// use attnsmith::{Cpu, Kernels, View};
+///
+/// attnsmith::attention! { name: halved, dtype: f32, head_dim: 1, score: score * 0.5 }
+///
+/// # fn main() -> attnsmith::Result<()> {
+/// let kernels = Kernels::builtin().with(halved::KERNELS);
+/// let x = View::new(&[1f32], &[1, 1, 1, 1])?;
+/// let plan = kernels.plan(&Cpu::new(), &halved::options(), &halved::Inputs { q: x, k: x, v: x }.untyped())?;
+/// assert!(!plan.kernel_name().contains("interpreted"));
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Kernels(Table);
 

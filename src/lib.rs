@@ -1,4 +1,4 @@
-//! Attention kernels for NVIDIA GPUs and CPUs, generated from short specs.
+//! Attention kernels for GPUs, CPUs and NPUs, generated from short specs.
 //!
 //! A call has two steps. [`Kernels::plan`] validates it, selects its kernels and sizes its workspace, once for a set
 //! of shapes. [`Plan::run`] enqueues the work, without allocating or waiting for a GPU.
@@ -168,6 +168,10 @@ struct LatentPage;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/training.md")]
 struct TrainingPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/quantised.md")]
+struct QuantisedPage;
 
 /// For generated code and attnsmith's own tools. It changes without notice.
 #[doc(hidden)]

@@ -23,8 +23,8 @@ const KERNEL_BUDGET: usize = 256;
 /// include!(concat!(env!("OUT_DIR"), "/prefix_lm.rs"));
 /// ```
 ///
-/// If `ATTN_CUDA_ARCHS` names architectures, such as `80,90a`, the CUDA kernels are also compiled and embedded. So are
-/// the SYCL kernels, if attnsmith has the feature `sycl` and DPC++ is configured, and the Ascend C kernels with `npu`
+/// If attnsmith has the feature `cuda` and `ATTN_CUDA_ARCHS` names architectures, such as `80,90a`, the CUDA kernels
+/// are also compiled and embedded. So are the SYCL kernels with `sycl` and DPC++, and the Ascend C kernels with `npu`
 /// and CANN.
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -104,7 +104,8 @@ impl Output {
         let folder = env::var_os("OUT_DIR").map(PathBuf::from).ok_or_else(unset)?;
         let archs = env::var_os("ATTN_CUDA_ARCHS").map(|archs| archs.to_string_lossy().into_owned());
         // The builder of documentation has no compiler, and nothing that it builds is run.
-        let archs = archs.filter(|archs| !archs.trim().is_empty() && env::var_os("DOCS_RS").is_none());
+        let is_used = cfg!(feature = "cuda") && env::var_os("DOCS_RS").is_none();
+        let archs = archs.filter(|archs| is_used && !archs.trim().is_empty());
         Ok(Self { folder, archs, is_out_dir: true })
     }
 

@@ -72,6 +72,24 @@ pub struct GradientCall {
 }
 
 /// Kernels chosen for the gradients of one set of options and shapes.
+///
+/// ```
+/// use attnsmith::{Cpu, Gradients, Inputs, Kernels, Options, Saved, View, ViewMut, Workspace};
+///
+/// // With one key the output is its value, which so gets the output's gradient.
+/// let (cpu, one) = (Cpu::new(), [1, 1, 1, 1]);
+/// let (zero, v) = (View::new(&[0f32], &one)?, View::new(&[3.0], &one)?);
+/// let inputs = Inputs::new(zero, zero, v);
+/// let saved = Saved::new(v, View::new(&[0.0], &[1, 1, 1])?, View::new(&[0.5], &one)?); // out, LSE, grad_out
+///
+/// let plan = Kernels::builtin().plan_backward(&cpu, &Options::new(), &inputs)?;
+/// let mut grads = [[f32::NAN]; 3];
+/// let [q, k, v] = grads.each_mut().map(|grad| ViewMut::new(grad, &one));
+/// let mut workspace = Workspace::new(&cpu, plan.workspace_bytes())?;
+/// plan.run(&cpu, &inputs, &saved, Gradients::new(q?, k?, v?), &mut workspace)?;
+/// assert_eq!(grads, [[0.0], [0.0], [0.5]]);
+/// # Ok::<(), attnsmith::Error>(())
+/// ```
 pub struct BackwardPlan<D: Device>(Plan<D>);
 
 impl Table {

@@ -15,6 +15,15 @@ pub enum ErrorKind {
 }
 
 /// A failure. Its message names the input, the rule and the fix.
+///
+/// ```
+/// use attnsmith::{Cpu, ErrorKind, Inputs, Kernels, Options, View};
+///
+/// let (q, kv) = (View::new(&[0f32; 3], &[1, 3, 1, 1])?, View::new(&[0f32; 2], &[1, 2, 1, 1])?);
+/// let three_heads_on_two = Kernels::builtin().plan(&Cpu::new(), &Options::new(), &Inputs::new(q, kv, kv));
+/// assert_eq!(three_heads_on_two.unwrap_err().kind(), ErrorKind::Invalid);
+/// # Ok::<(), attnsmith::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {

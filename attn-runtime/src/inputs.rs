@@ -6,6 +6,17 @@ use attn_spec::limits::MAX_CUSTOM_PARAMS;
 use crate::{View, ViewMut};
 
 /// What a call reads. Every tensor is in the memory of the device that runs it.
+///
+/// ```
+/// use attnsmith::{Cpu, Inputs, Kernels, Options, Tensor, View, bf16};
+///
+/// // Two sequences, with 8 query heads on 2 key heads. The second has only 30 of its 100 keys in use.
+/// let cpu = Cpu::new();
+/// let (q, kv) = (Tensor::<_, bf16>::zeros(&cpu, &[2, 8, 1, 64])?, Tensor::zeros(&cpu, &[2, 2, 100, 64])?);
+/// let inputs = Inputs::new(q.view(), kv.view(), kv.view()).kv_lens(View::new(&[100, 30], &[2])?);
+/// assert_eq!(Kernels::builtin().plan(&cpu, &Options::new(), &inputs)?.out_shape(), [2, 8, 1, 64]);
+/// # Ok::<(), attnsmith::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Inputs<'a, D> {
@@ -89,7 +100,7 @@ impl<'a, D> Inputs<'a, D> {
     }
 
     /// For K and V in FP8: a real value is the stored one times its scale. Each is `[1]` or `[kv_heads]`, and 1 if
-    /// left out.
+    /// left out. They must be positive and finite, which on a GPU only [`check_indices`](crate::Plan::check_indices) checks.
     pub fn kv_scales(self, k: View<'a, D, f32>, v: View<'a, D, f32>) -> Self {
         Self { kv_scales: Some([k.untyped(), v.untyped()]), ..self }
     }

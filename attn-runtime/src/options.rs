@@ -7,6 +7,21 @@ use crate::Result;
 use crate::error::ensure;
 
 /// The choices that a plan fixes. The default is plain attention over `[batch, heads, len, dim]` tensors.
+///
+/// ```
+/// use attnsmith::{Cpu, Inputs, Kernels, Layout, Options, Outputs, View, ViewMut, Workspace};
+///
+/// // Each query sees its own key and the one before it.
+/// let options = Options::new().layout(Layout::Bsnd).causal(true).window_left(1);
+/// let (cpu, shape, mut out) = (Cpu::new(), [1, 3, 1, 1], [0f32; 3]);
+/// let (zeros, v) = (View::new(&[0f32; 3], &shape)?, View::new(&[1.0, 3.0, 7.0], &shape)?);
+/// let inputs = Inputs::new(zeros, zeros, v);
+/// let plan = Kernels::builtin().plan(&cpu, &options, &inputs)?;
+/// let mut workspace = Workspace::new(&cpu, plan.workspace_bytes())?;
+/// plan.run(&cpu, &inputs, Outputs::new(ViewMut::new(&mut out, &shape)?), &mut workspace)?;
+/// assert_eq!(out, [1.0, 2.0, 5.0]);
+/// # Ok::<(), attnsmith::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Options {

@@ -11,6 +11,15 @@ use crate::{Device, Result, Tensor, View};
 ///
 /// Padded tensors are `[batch, len, heads, dim]`, and packed ones `[tokens, heads, dim]`. For a BNSD tensor pass
 /// `view.transpose(1, 2)`, which on a GPU costs one transfer a row instead of one a sequence.
+///
+/// ```
+/// use attnsmith::{Cpu, Packing, View};
+///
+/// let packing = Packing::from_lens(&[2, 1], 2)?;
+/// let packed = packing.unpad(&Cpu::new(), View::new(&[1f32, 2.0, 3.0, f32::NAN], &[2, 2, 1, 1])?)?;
+/// assert_eq!((packing.offsets(), packed.to_vec()?), (&[0, 2, 3][..], vec![1.0, 2.0, 3.0]));
+/// # Ok::<(), attnsmith::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Packing {
     padded_len: usize,

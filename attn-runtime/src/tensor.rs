@@ -11,6 +11,15 @@ use crate::geometry::{Geometry, element_count};
 use crate::{Device, Element, Error, ErrorKind, Result, Untyped, View, ViewMut};
 
 /// A row-major tensor that owns its memory. Programs that have their own buffers need only views.
+///
+/// ```
+/// use attnsmith::{Cpu, DType, Tensor};
+///
+/// let mut lens = Tensor::from_slice(&Cpu::new(), &[5, 9], &[2])?;
+/// lens.copy_from_slice(&[6, 10])?; // The address stays, as a captured graph needs.
+/// assert_eq!((lens.dtype(), lens.to_vec()?), (DType::I32, vec![6, 10]));
+/// # Ok::<(), attnsmith::Error>(())
+/// ```
 pub struct Tensor<D: Device, T = Untyped> {
     device: D,
     storage: D::Storage,

@@ -10,6 +10,16 @@ use crate::geometry::Geometry;
 use crate::{Cpu, Device, Element, Result, Untyped};
 
 /// A tensor to read, in the memory of a device of kind `D`. Strides count elements.
+///
+/// ```
+/// use attnsmith::View;
+///
+/// let data = [0f32; 2 * 3 * 4];
+/// let view = View::new(&data, &[2, 3, 4])?.transpose(0, 1)?;
+/// assert_eq!((view.shape(), view.strides()), (&[3, 2, 4][..], &[4, 12, 1][..]));
+/// assert!(view.restride(1, &[24], &[1]).is_err()); // It would leave the buffer.
+/// # Ok::<(), attnsmith::Error>(())
+/// ```
 pub struct View<'a, D, T = Untyped> {
     pub(crate) geometry: Geometry,
     pub(crate) owner: Owner<'a>,

@@ -26,6 +26,8 @@ struct Route {
     patches: String,
     edition: &'static str,
     features: &'static str,
+    /// `ATTN_CUDA_ARCHS`, which must need no NVRTC while the feature `cuda` is off.
+    archs: &'static str,
     /// What the consumer must print.
     expected: &'static str,
 }
@@ -39,6 +41,7 @@ pub fn check() -> Result<()> {
         patches: unpack_crates(scratch)?,
         edition: "2021",
         features: "",
+        archs: "90a",
         expected: "head dims {}, CUDA kernels {false}",
     };
     let from_git = Route {
@@ -47,12 +50,13 @@ pub fn check() -> Result<()> {
         patches: String::new(),
         edition: "2024",
         features: "\"cuda\", \"hdim96\", \"hdim192\"",
+        archs: "",
         expected: "head dims {96, 192}, CUDA kernels {true}",
     };
-    for route in [packaged, from_git] {
-        consume(&route, scratch).with_context(|| format!("the consumer `{}` failed", route.name))?;
+    for route in [&packaged, &from_git] {
+        consume(route, scratch).with_context(|| format!("the consumer `{}` failed", route.name))?;
     }
-    macro_errors(&scratch.join("packaged"))
+    macro_errors(&packaged, &scratch.join(packaged.name))
 }
 
 /// Packages the crates and unpacks them. The result is the manifest's section that uses them in place of a registry's.
@@ -92,7 +96,7 @@ fn commit_tree() -> Result<String> {
 }
 
 fn consume(route: &Route, scratch: &Path) -> Result<()> {
-    let Route { name, source, patches, edition, features, expected } = route;
+    let Route { name, source, patches, edition, features, archs, expected } = route;
     let manifest = format!(
         "[package]\nname = \"{name}\"\nedition = \"{edition}\"\n\n\
          [dependencies]\nattnsmith = {{ {source}, default-features = false, features = [{features}] }}\n\n\
@@ -106,7 +110,7 @@ fn consume(route: &Route, scratch: &Path) -> Result<()> {
     }
     // With the workspace's versions of other crates, its builds of them serve.
     fs::copy(root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
-    let ran = cargo("run").current_dir(folder).output()?;
+    let ran = cargo("run").env("ATTN_CUDA_ARCHS", archs).current_dir(folder).output()?;
     let [printed, said] = [&ran.stdout, &ran.stderr].map(|bytes| String::from_utf8_lossy(bytes));
     eprint!("{said}");
     ensure!(ran.status.success(), "`cargo run` ended with {}", ran.status);
@@ -117,12 +121,13 @@ fn consume(route: &Route, scratch: &Path) -> Result<()> {
 }
 
 /// Each program in `tests/ui` must fail to build in the consumer's crate, with the errors in the file beside it.
-fn macro_errors(consumer: &Path) -> Result<()> {
+fn macro_errors(route: &Route, consumer: &Path) -> Result<()> {
     for entry in root().join("tests/ui").read_dir()? {
         let path = entry?.path();
         if path.extension().is_some_and(|extension| extension == "rs") {
             fs::copy(&path, consumer.join("src/main.rs"))?;
-            let said = cargo("build --quiet --message-format short").current_dir(consumer).output()?.stderr;
+            let mut build = cargo("build --quiet --message-format short");
+            let said = build.env("ATTN_CUDA_ARCHS", route.archs).current_dir(consumer).output()?.stderr;
             let said = String::from_utf8_lossy(&said);
             let errors: Vec<&str> = said.lines().filter_map(|line| line.strip_prefix("src/main.rs:")).collect();
             let expected = fs::read_to_string(path.with_extension("stderr"))?;

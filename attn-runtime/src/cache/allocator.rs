@@ -30,6 +30,18 @@ pub struct Extension {
 }
 
 /// The bookkeeping of a paged cache, without its memory. A call that fails changes nothing.
+///
+/// ```
+/// use attnsmith::cache::PageAllocator;
+///
+/// let mut allocator = PageAllocator::new(4, 16)?;
+/// let prompt = allocator.create();
+/// allocator.extend(&[(prompt, 20)])?;
+/// let branch = allocator.fork(prompt, 20)?;
+/// let step = allocator.extend(&[(branch, 1)])?; // Its last page is shared, and so is copied first.
+/// assert_eq!((step.copies.len(), step.positions, allocator.free_pages()), (1, vec![20], 1));
+/// # Ok::<(), attnsmith::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PageAllocator {
     page_size: usize,
