@@ -5,8 +5,8 @@ use proc_macro2::TokenStream;
 use quote::quote;
 
 use crate::build::{Output, check_budget, read_specs};
-use crate::cuda::{Embedding, embed_rows, steps};
-use crate::rust::{Cuda, Entry, kernel_set};
+use crate::cuda::{embed_rows, steps};
+use crate::rust::{Cuda, Embedding, Entry, kernel_set};
 use crate::{BuildError, Spec, cpu};
 
 /// The most keys that all features together generate.

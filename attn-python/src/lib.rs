@@ -26,6 +26,7 @@ use pyo3::prelude::*;
 
 #[pymodule(gil_used = true)]
 mod _native {
+    use attnsmith::__private::spec;
     use attnsmith::Cpu;
     use attnsmith::steps::{PackedWeights, WeightFormat};
     use pyo3::prelude::*;
@@ -35,7 +36,7 @@ mod _native {
     use crate::allocator::{PageAllocator, SequenceId};
     use crate::arguments::Arguments;
     use crate::backward::Backward;
-    use crate::error::raise;
+    use crate::error::{invalid, raise};
     use crate::request::Request;
     use crate::steps::StepCall;
     use crate::torch::Torch;
@@ -46,6 +47,9 @@ mod _native {
 
     #[pymodule_export]
     const HAS_SYCL: bool = cfg!(feature = "sycl");
+
+    #[pymodule_export]
+    const MAX_HEAD_DIM: usize = spec::limits::MAX_HEAD_DIM;
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -101,6 +105,12 @@ mod _native {
     #[pyfunction]
     fn explain() -> Option<String> {
         crate::plans::explain_latest()
+    }
+
+    /// Whether CUDA's backward pass has a kernel on the tensor cores for this type and these head dims.
+    #[pyfunction]
+    fn has_tiled_backward(dtype: &str, qk_dim: usize, v_dim: usize) -> PyResult<bool> {
+        Ok(spec::tensor_cores::backward_obstacle(dtype.parse().map_err(invalid)?, qk_dim, v_dim).is_none())
     }
 
     /// The standard ALiBi slopes.

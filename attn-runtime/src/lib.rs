@@ -17,6 +17,8 @@ mod fp8;
 mod geometry;
 mod indices;
 mod inputs;
+#[cfg(any(feature = "cuda", feature = "npu", all(feature = "sycl", feature = "jit")))]
+mod loading;
 #[cfg(feature = "npu")]
 mod npu;
 mod options;

@@ -20,6 +20,7 @@ pub mod status;
 pub mod steps;
 mod storage;
 pub mod sycl;
+pub mod tensor_cores;
 mod variant;
 
 pub use arg::Arg;

@@ -1,6 +1,6 @@
 //! Modules as Rust constants. A build script also writes them to `OUT_DIR`, and compiles them where CANN is configured.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::{env, fs};
 
@@ -10,8 +10,7 @@ use proc_macro2::{Ident, TokenStream};
 use quote::{format_ident, quote};
 
 use super::Kernel;
-use crate::cuda::Embedding;
-use crate::rust::Entry;
+use crate::rust::{Embedding, Entry, Pieces};
 
 /// Narrows what is compiled at build time to the modules whose names contain one of its words.
 const FILTER: &str = "ATTN_NPU_KERNELS";
@@ -25,17 +24,10 @@ pub fn embed(entries: &[&Entry], out_dir: Option<&Path>) -> Result<Embedding, St
     let modules: Vec<&Kernel> = modules.into_values().collect();
     let compiled = out_dir.map_or(Ok(Vec::new()), |out_dir| build(&modules, &out_dir.join("npu")))?;
 
-    let (mut items, mut pieces) = (TokenStream::new(), HashMap::<&str, Ident>::new());
-    for text in modules.iter().flat_map(|module| &module.fragments).map(|(_, text)| text.as_str()) {
-        let name = format_ident!("PIECE_{}", pieces.len());
-        pieces.entry(text).or_insert_with(|| {
-            items.extend(quote!(const #name: &str = #text;));
-            name
-        });
-    }
+    let (mut items, mut pieces) = (TokenStream::new(), Pieces::default());
     for module in modules {
         let (constant, name, npu) = (constant(module), &module.name, quote!(::attnsmith::__private::spec::npu));
-        let (source, file) = (module.fragments.iter().map(|(_, text)| &pieces[&**text]), format!("/npu/{name}.so"));
+        let (source, file) = (module.fragments.iter().map(|(_, text)| pieces.name(text)), format!("/npu/{name}.so"));
         let library = match compiled.contains(&&**name) {
             true => quote!(Some(::core::include_bytes!(::core::concat!(::core::env!("OUT_DIR"), #file)))),
             false => quote!(None),
@@ -52,7 +44,8 @@ pub fn embed(entries: &[&Entry], out_dir: Option<&Path>) -> Result<Embedding, St
         let constants = own.iter().flat_map(|own| [own].into_iter().chain(&steps)).map(constant);
         quote!(&[#(&npu::#constants),*])
     };
-    Ok(Embedding { items: quote!(mod npu { #items }), rows: rows.iter().map(row).collect() })
+    let pieces = pieces.items;
+    Ok(Embedding { items: quote!(mod npu { #pieces #items }), rows: rows.iter().map(row).collect() })
 }
 
 fn constant(module: &Kernel) -> Ident {

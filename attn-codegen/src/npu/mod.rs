@@ -55,12 +55,3 @@ pub fn rounded(key: &Key) -> Key {
     let [qk_dim, v_dim] = [key.qk_dim, key.v_dim].map(|dim| dim.next_multiple_of(64));
     Key { qk_dim, v_dim, ..key.clone() }
 }
-
-/// Without the feature `npu` no row has a kernel.
-#[cfg(not(feature = "npu"))]
-pub(crate) fn embed(
-    entries: &[&crate::rust::Entry],
-    _: Option<&std::path::Path>,
-) -> Result<crate::cuda::Embedding, String> {
-    Ok(crate::cuda::Embedding { items: quote::quote!(), rows: vec![quote::quote!(&[]); entries.len()] })
-}

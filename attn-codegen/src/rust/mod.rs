@@ -1,5 +1,6 @@
 //! The Rust that a spec generates: a typed wrapper, and rows for the key table.
 
+mod embedding;
 mod inputs;
 mod literal;
 mod rows;
@@ -10,6 +11,7 @@ use std::path::Path;
 use proc_macro2::{Ident, Span, TokenStream};
 use quote::quote;
 
+pub use embedding::{Embedding, Pieces};
 pub use inputs::input_names;
 pub use rows::{Cuda, Entry, kernel_set};
 

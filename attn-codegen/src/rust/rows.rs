@@ -6,9 +6,22 @@ use attn_spec::{Key, Variant};
 use proc_macro2::{Ident, TokenStream};
 use quote::{format_ident, quote};
 
+use super::Embedding;
 use super::literal::ToRust;
-use crate::cuda::{Embedding, Precompile};
-use crate::{cpu, cuda, npu, sycl};
+use crate::cuda::Precompile;
+use crate::{cpu, cuda};
+
+/// Gives a back end's kernels for these entries. Without its feature, it has none.
+type Embed = fn(&[&Entry], Option<&Path>) -> Result<Embedding, String>;
+
+const SYCL: Embed = cfg_select! {
+    feature = "sycl" => crate::sycl::embed,
+    _ => |entries, _| Ok(Embedding::empty(entries.len())),
+};
+const NPU: Embed = cfg_select! {
+    feature = "npu" => crate::npu::embed,
+    _ => |entries, _| Ok(Embedding::empty(entries.len())),
+};
 
 /// A key that some specs ask for.
 #[derive(Debug)]
@@ -38,8 +51,8 @@ pub fn kernel_set(entries: &[Entry], cuda: Cuda<'_>, out_dir: Option<&Path>) -> 
     // A score stage serves every type and dim.
     let variants = distinct(present.iter().map(|entry| &entry.key.variant));
     let cuda = cuda_module(&present, cuda)?;
-    let Embedding { items: sycl_items, rows: sycl_rows } = sycl::embed(&present, out_dir)?;
-    let Embedding { items: npu_items, rows: npu_rows } = npu::embed(&present, out_dir)?;
+    let Embedding { items: sycl_items, rows: sycl_rows } = SYCL(&present, out_dir)?;
+    let Embedding { items: npu_items, rows: npu_rows } = NPU(&present, out_dir)?;
     let rows = present.iter().enumerate().map(|(row, Entry { key, specs, .. })| {
         let (sycl, npu) = (&sycl_rows[row], &npu_rows[row]);
         let (stage, key, row) = (stage_name(&key.variant), key_function(key, &specs[0]), row.to_rust());

@@ -9,8 +9,7 @@ use quote::{format_ident, quote};
 
 use super::compiler::{Compiler, batches, list, watch_environment};
 use super::{Kernel, file, kernels};
-use crate::cuda::Embedding;
-use crate::rust::Entry;
+use crate::rust::{Embedding, Entry};
 
 /// The kernels of one file.
 struct Batch {
@@ -20,7 +19,7 @@ struct Batch {
 
 /// The kernels of each entry, as constants. A macro has no `out_dir`, and leaves its kernels to the JIT.
 pub fn embed(entries: &[&Entry], out_dir: Option<&Path>) -> Result<Embedding, String> {
-    let none = Embedding { items: quote!(), rows: vec![quote!(&[]); entries.len()] };
+    let none = Embedding::empty(entries.len());
     let Some(folder) = out_dir.map(|out_dir| out_dir.join("sycl")) else { return Ok(none) };
     watch_environment();
     let rows: Vec<Vec<Kernel>> =

@@ -71,12 +71,3 @@ pub fn prelude() -> &'static str {
 pub fn file<'a>(kernels: impl IntoIterator<Item = &'a Kernel>) -> String {
     [prelude()].into_iter().chain(kernels.into_iter().map(|kernel| &*kernel.code)).collect::<Vec<_>>().join("\n")
 }
-
-/// Without the feature `sycl` no row has a kernel.
-#[cfg(not(feature = "sycl"))]
-pub(crate) fn embed(
-    entries: &[&crate::rust::Entry],
-    _: Option<&std::path::Path>,
-) -> Result<crate::cuda::Embedding, String> {
-    Ok(crate::cuda::Embedding { items: quote::quote!(), rows: vec![quote::quote!(&[]); entries.len()] })
-}

@@ -7,12 +7,13 @@ use attn_spec::ir::{TileRule, Var};
 use attn_spec::limits::MAX_RANK;
 use attn_spec::sycl::{self, Family, LANES};
 use attn_spec::{Arg, DType, Key, Program, status};
+use minijinja::value::Serde;
 use minijinja::{Value, context};
 use serde::Serialize;
 
 use super::tiling::Tiling;
 use crate::cuda::expr::{self, Function};
-use crate::render::render;
+use crate::render::{Struct, render};
 
 /// The printer of expressions, and so the operations that it names, are those of CUDA.
 pub(super) static PRELUDE: LazyLock<String> = LazyLock::new(|| {
@@ -38,9 +39,8 @@ pub fn fragments(family: Family) -> Vec<&'static str> {
     [&["cuda/expressions", "sequence", "tile", "score"], own].concat()
 }
 
-pub fn structs<'a>(all: impl IntoIterator<Item = &'a CStruct>) -> Vec<Value> {
-    let fields = |it: &CStruct| it.fields.iter().map(|&(ty, name)| Value::from(vec![ty, name])).collect::<Vec<_>>();
-    all.into_iter().map(|it| context! { name => it.name, fields => fields(it), bytes => it.bytes }).collect()
+pub fn structs<'a>(all: impl IntoIterator<Item = &'a CStruct>) -> Value {
+    Serde(all.into_iter().map(Struct::from).collect::<Vec<_>>()).into()
 }
 
 pub fn join<'a>(templates: impl IntoIterator<Item = &'a str>, context: &impl Serialize) -> String {

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use attn_codegen::Spec;
 use quote::quote;
 use syn::Item;
+use syn::visit_mut::{self, VisitMut};
 
 use crate::{HEADER, spec_with};
 
@@ -12,20 +13,27 @@ fn module(spec: &Spec) -> String {
     spec.module(None).unwrap().to_string()
 }
 
-/// The module without the back ends' kernels, which have snapshots of their own.
+/// The module without the back ends' kernels, which have snapshots of their own and depend on Cargo features.
 fn wrapper_and_rows(spec: &Spec) -> String {
-    fn prune(items: &mut Vec<Item>) {
-        items.retain(|item| {
-            !matches!(item, Item::Macro(_)) && !matches!(item, Item::Mod(inner) if inner.ident == "cpu")
-        });
-        for item in items {
-            if let Item::Mod(syn::ItemMod { content: Some((_, inner)), .. }) = item {
-                prune(inner);
+    struct Prune;
+    impl VisitMut for Prune {
+        fn visit_item_mod_mut(&mut self, module: &mut syn::ItemMod) {
+            module.content.as_mut().unwrap().1.retain(|item| match item {
+                Item::Mod(inner) => inner.ident != "cpu" && inner.ident != "npu",
+                _ => !matches!(item, Item::Macro(_)),
+            });
+            visit_mut::visit_item_mod_mut(self, module);
+        }
+
+        fn visit_field_value_mut(&mut self, field: &mut syn::FieldValue) {
+            if matches!(&field.member, syn::Member::Named(name) if name == "npu") {
+                field.expr = syn::parse_quote!(&[]);
             }
+            visit_mut::visit_field_value_mut(self, field);
         }
     }
     let mut file: syn::File = syn::parse2(spec.module(None).unwrap()).unwrap();
-    prune(&mut file.items);
+    Prune.visit_file_mut(&mut file);
     prettyplease::unparse(&file)
 }
 

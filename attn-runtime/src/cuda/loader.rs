@@ -1,8 +1,7 @@
 //! Finds a kernel: among those loaded, in embedded machine code, in the disk cache or by NVRTC, in that order.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 
 use attn_nvrtc::{Cache, Compiler};
@@ -13,6 +12,7 @@ use super::card::Card;
 use super::module::Module;
 use super::scratch::MapReads;
 use crate::error::fail;
+use crate::loading::{OncePerKey, is_compiling_forbidden};
 use crate::{Error, ErrorKind, Result};
 
 /// A kernel's text, and the machine code that was built from it ahead of time.
@@ -34,23 +34,12 @@ pub struct Wish {
 }
 
 /// The modules that are loaded in one context.
-#[derive(Default)]
-pub struct Modules(Mutex<HashMap<(Key, Wish), Slot>>);
-
-/// Threads that want the same kernel wait for one compilation, and others don't wait at all.
-type Slot = Arc<Mutex<Option<Arc<Module>>>>;
+pub type Modules = OncePerKey<(Key, Wish), Arc<Module>>;
 
 impl Card {
     /// The module for `key`, which `code` describes if it isn't loaded yet.
     pub fn module(&self, key: &Key, wish: Wish, code: impl FnOnce() -> Result<Code>) -> Result<Arc<Module>> {
-        let mut slots = self.modules.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let slot = slots.entry((key.clone(), wish)).or_default().clone();
-        drop(slots);
-        let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(module) = &*slot {
-            return Ok(module.clone());
-        }
-        Ok(slot.insert(Arc::new(self.load(code()?)?)).clone())
+        self.modules.get_or_make((key.clone(), wish), || Ok(Arc::new(self.load(code()?)?)))
     }
 
     pub fn load(&self, code: Code) -> Result<Module> {
@@ -69,8 +58,7 @@ impl Card {
             return Ok(cubin.into());
         }
         let (name, arch, cache) = (&*code.name, &*self.arch(), Cache::of_user());
-        let forbidden = std::env::var_os("ATTN_NO_COMPILE").is_some_and(|value| !value.is_empty() && value != "0");
-        let compiler = (!forbidden).then(|| Compiler::load_for_driver(self.driver));
+        let compiler = (!is_compiling_forbidden()).then(|| Compiler::load_for_driver(self.driver));
         let version = compiler.iter().flatten().next().map(|compiler| compiler.version());
         if let Some(cubin) =
             cache.as_ref().and_then(|cache| cache.read([name, &code.source, arch], version, self.driver))

@@ -1,7 +1,7 @@
 //! Chooses the family of kernels for a problem, in any pass.
 
+use attn_spec::Implementation;
 use attn_spec::cuda::{Family, SHARED_SM90};
-use attn_spec::{DType, Implementation};
 
 use super::Cuda;
 use crate::Result;
@@ -29,13 +29,7 @@ pub fn family(cuda: &Cuda, problem: &Problem, own_obstacle: Option<&'static str>
 /// What keeps a problem off the tensor cores.
 pub fn obstacle(problem: &Problem) -> Option<&'static str> {
     let shape = &problem.shape;
-    if shape.dtype == DType::F32 {
-        Some("the tensor-core kernels take f16 and bf16")
-    } else if !((shape.qk_dim | shape.v_dim) * shape.kv_dtype.size()).is_multiple_of(16) {
-        Some("the tensor-core kernels need head dims that are multiples of 8, or of 16 for a cache in FP8")
-    } else if !problem.aligned {
-        Some("the tensor-core kernels need every row of `q`, `k` and `v` to start on a 16-byte boundary")
-    } else {
-        None
-    }
+    let unaligned = "the tensor-core kernels need every row of `q`, `k` and `v` to start on a 16-byte boundary";
+    let of_sizes = attn_spec::tensor_cores::obstacle(shape.dtype, shape.kv_dtype, shape.qk_dim, shape.v_dim);
+    of_sizes.or((!problem.aligned).then_some(unaligned))
 }

@@ -1,7 +1,6 @@
 //! Finds a module: among those loaded, in an embedded library, in the disk cache or by bisheng, in that order.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 
 use attn_npu::{ARCH, Cann, KernelLibrary, Launcher, OPTIONS};
@@ -12,6 +11,7 @@ use attn_spec::npu::{Embedded, Launch};
 use super::Card;
 use crate::device::Uses;
 use crate::error::fail;
+use crate::loading::{OncePerKey, is_compiling_forbidden};
 use crate::{Error, ErrorKind, Result};
 
 /// Kernels that are ready to run.
@@ -37,11 +37,7 @@ pub enum Origin {
 }
 
 /// The modules that are loaded for one NPU, by their place in the table or else by their key.
-#[derive(Default)]
-pub struct Modules(Mutex<HashMap<(usize, Option<Key>), Slot>>);
-
-/// Threads that want the same module wait for one compilation, and others don't wait at all.
-type Slot = Arc<Mutex<Option<Arc<Module>>>>;
+pub type Modules = OncePerKey<(usize, Option<Key>), Arc<Module>>;
 
 impl Card {
     pub(super) fn module(&self, origin: Origin) -> Result<Arc<Module>> {
@@ -50,11 +46,10 @@ impl Card {
             #[cfg(feature = "jit")]
             Origin::Generator(key) => (0, key.clone()),
         };
-        let slot = self.modules.0.lock().unwrap_or_else(PoisonError::into_inner).entry(identity).or_default().clone();
-        let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(module) = &*slot {
-            return Ok(module.clone());
-        }
+        self.modules.get_or_make(identity, || self.load(origin).map(Arc::new))
+    }
+
+    fn load(&self, origin: Origin) -> Result<Module> {
         let (name, launch, bytes) = match origin {
             Origin::Table(embedded) => {
                 let compile = || self.compiled(embedded.name, &embedded.source.concat());
@@ -74,7 +69,7 @@ impl Card {
         // SAFETY: the library was compiled from a generated source.
         let library =
             unsafe { KernelLibrary::load(&bytes) }.map_err(|cause| failed(format!("can't load {name}: {cause}")))?;
-        Ok(slot.insert(Arc::new(Module { name, launch, library })).clone())
+        Ok(Module { name, launch, library })
     }
 
     /// A build embeds libraries for the configured CANN, and so for no other.
@@ -88,7 +83,7 @@ impl Card {
         if let Some(bytes) = cache.as_ref().and_then(|cache| cache.read([name, &inputs, ARCH], Some("bisheng"), 0)) {
             return Ok(bytes);
         }
-        if std::env::var_os("ATTN_NO_COMPILE").is_some_and(|value| !value.is_empty() && value != "0") {
+        if is_compiling_forbidden() {
             fail!(
                 Unavailable,
                 "{name} is neither embedded nor cached, and ATTN_NO_COMPILE forbids compiling it; build where CANN is \

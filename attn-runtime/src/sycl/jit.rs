@@ -1,6 +1,5 @@
 //! Kernels for keys outside the table.
 
-use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::Instant;
 
@@ -13,13 +12,11 @@ use super::Sycl;
 use super::card::Card;
 use super::loader::Module;
 use crate::error::fail;
+use crate::loading::{OncePerKey, is_compiling_forbidden};
 use crate::table::Table;
 use crate::{Error, ErrorKind, Result};
 
-/// Threads that want the same kernel wait for one compilation, and others don't wait at all.
-type Slot = Arc<Mutex<Option<Kernel>>>;
-
-static GENERATED: LazyLock<Mutex<HashMap<(Key, Family), Slot>>> = LazyLock::new(Mutex::default);
+static GENERATED: LazyLock<OncePerKey<(Key, Family), Arc<Mutex<Kernel>>>> = LazyLock::new(OncePerKey::default);
 
 impl Card {
     pub(super) fn generate(&self, _: &Table, key: &Key, family: Family) -> Result<Module> {
@@ -27,11 +24,10 @@ impl Card {
             deferred.lock().unwrap_or_else(PoisonError::into_inner).insert((key.clone(), family));
             fail!(Unavailable, "the kernel for `{key}` is deferred");
         }
-        let mut slots = GENERATED.lock().unwrap_or_else(PoisonError::into_inner);
-        let slot = slots.entry((key.clone(), family)).or_default().clone();
-        drop(slots);
-        let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
-        let code = slot.get_or_insert_with(|| Kernel::new(key, family).expect("the family serves the key"));
+        let generate = || Ok(Arc::new(Mutex::new(Kernel::new(key, family).expect("the family serves the key"))));
+        let generated = GENERATED.get_or_make((key.clone(), family), generate)?;
+        // Threads that want this kernel wait for one compilation.
+        let code = &*generated.lock().unwrap_or_else(PoisonError::into_inner);
         self.require_room(&code.name, code.launch)?;
         let kernel = self.kernel(&code.symbol, || {
             let jit = self.jit()?;
@@ -69,7 +65,7 @@ impl Sycl {
 
 fn compile(jit: &Jit, kernels: &[Kernel]) -> Result<Vec<u8>> {
     let (name, start) = (&kernels[0].name, Instant::now());
-    if std::env::var_os("ATTN_NO_COMPILE").is_some_and(|value| !value.is_empty() && value != "0") {
+    if is_compiling_forbidden() {
         fail!(
             Unavailable,
             "{name} is neither embedded nor cached, and ATTN_NO_COMPILE forbids compiling it; fill the cache with \

@@ -1,6 +1,7 @@
 """The attention function that models call."""
 
 import math
+import operator
 import sys
 from typing import Any
 
@@ -11,14 +12,13 @@ from transformers.utils import output_capturing
 
 from attnsmith import _int8, _native, _stats
 from attnsmith._attention import Options, attention
+from attnsmith._convert import dtype_name
 from attnsmith._route import is_recorded, is_transformed
 from attnsmith._sdpa import autocast, is_any_autocast_enabled
 from attnsmith.transformers._compact import CompactMask, additive
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-MAX_HEAD_DIM = 1024
 SAME_DOCUMENT = "document[batch][q_idx] == document[batch][kv_pos]"
-MAX_TUNED_TRAINING_DIM = 256
 
 # Keywords that change the result, and that transformers' SDPA function ignores.
 BEYOND_SDPA = ("softcap", "s_aux", "sinks")
@@ -99,10 +99,15 @@ def _is_served(gpu: int) -> bool:
     return _served_gpus[gpu]
 
 
+@torch.compiler.assume_constant_result
+def _has_tiled_backward(dtype: torch.dtype, qk_dim: int, v_dim: int) -> bool:
+    return dtype in FLOATS and _native.has_tiled_backward(dtype_name(dtype), qk_dim, v_dim)
+
+
 def _trains_slowly(q: Tensor, v: Tensor) -> bool:
-    """Whether a GPU's gradients would come from the simple kernel, which torch's own outrun."""
-    dims = q.size(-1), v.size(-1)
-    return q.is_cuda and (q.dtype == torch.float32 or max(dims) > MAX_TUNED_TRAINING_DIM or any(d % 8 for d in dims))
+    """Whether an NVIDIA GPU's gradients would come from the simple kernel, which torch's own outrun."""
+    # `index` makes a number of a size that the compiler holds as a symbol.
+    return not _has_tiled_backward(q.dtype, operator.index(q.size(-1)), operator.index(v.size(-1)))
 
 
 def _is_math_only() -> bool:
@@ -117,7 +122,9 @@ def _obstacle(q: Tensor, k: Tensor, v: Tensor, mask: Any, wants_weights: bool, k
     # The weights have no dropout and no gradients, and nor have the SYCL kernels.
     dropout = kwargs.get("dropout")
     trains = dropout or is_recorded(q, k, v, mask, bias, sinks)
-    if trains and (wants_weights or q.is_xpu or _trains_slowly(q, v) or is_transformed() or _is_math_only()):
+    if trains and (
+        wants_weights or q.is_xpu or (q.is_cuda and _trains_slowly(q, v)) or is_transformed() or _is_math_only()
+    ):
         return "dropout" if dropout else "gradients"
     if mask is not None and not (isinstance(mask, Tensor) and (mask.dtype in FLOATS or mask.dtype == torch.bool)):
         return "mask type"
@@ -127,7 +134,7 @@ def _obstacle(q: Tensor, k: Tensor, v: Tensor, mask: Any, wants_weights: bool, k
         return "dtype"
     if not (q.dim() == k.dim() == v.dim() == 4 and q.size(0) == k.size(0) and k.shape[:3] == v.shape[:3]):
         return "shape"
-    if q.size(1) % k.size(1) or max(q.size(3), v.size(3)) > MAX_HEAD_DIM:
+    if q.size(1) % k.size(1) or max(q.size(3), v.size(3)) > _native.MAX_HEAD_DIM:
         return "shape"
     if kwargs.get("sinks") is not None or (sinks is not None and sinks.shape != (q.size(1),)):
         return "sinks"

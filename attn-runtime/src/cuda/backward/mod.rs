@@ -5,8 +5,9 @@ mod schedule;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use attn_spec::cuda::backward::{Backward, MaskGradient, PASS_THREADS, WIDEST_TILED, pass};
+use attn_spec::cuda::backward::{Backward, MaskGradient, PASS_THREADS, pass};
 use attn_spec::cuda::{Family, MAP_THREADS, Params, entry};
+use attn_spec::tensor_cores::backward_obstacle;
 use cudarc::driver::sys::{self, CUtensorMap};
 
 use self::schedule::Schedule;
@@ -39,8 +40,7 @@ pub struct Kernels {
 
 pub fn select(cuda: &Cuda, table: &Table, problem: &Problem) -> Result<Selection<Kernels>> {
     problem.require("CUDA's backward pass", |word| word != "invariant")?;
-    let is_wide = problem.shape.qk_dim.max(problem.shape.v_dim) > WIDEST_TILED;
-    let obstacle = is_wide.then_some("the tensor-core kernels of the backward pass take head dims up to 256");
+    let obstacle = backward_obstacle(problem.shape.dtype, problem.shape.qk_dim, problem.shape.v_dim);
     let (family, fallback) = select::family(cuda, problem, obstacle)?;
     let module = Origin::of(cuda, table, &problem.key)?.load(cuda, family)?;
     let schedule = Schedule::new(problem, module.launch, module.map.as_ref(), cuda.card.multiprocessors as usize)?;
