@@ -1,6 +1,5 @@
 //! Kernels as Rust constants, with their machine code if architectures are named.
 
-use std::collections::HashMap;
 use std::path::Path;
 
 use attn_nvrtc::Compiler;
@@ -10,6 +9,8 @@ use proc_macro2::{Literal, TokenStream};
 use quote::{format_ident, quote};
 
 use super::{Kernel, kernels};
+pub use crate::rust::Embedding;
+use crate::rust::Pieces;
 
 /// Compiling at build time.
 #[derive(Clone, Copy, Debug)]
@@ -18,15 +19,6 @@ pub struct Precompile<'a> {
     pub archs: &'a str,
     /// Where the cubins go. It must be the crate's `OUT_DIR`.
     pub out_dir: &'a Path,
-}
-
-/// Rust code that holds the kernels of some keys.
-#[derive(Debug)]
-pub struct Embedding {
-    /// Items that must be in scope where `rows` are used.
-    pub items: TokenStream,
-    /// For each key, a constant expression of type `&'static [cuda::Embedded]`.
-    pub rows: Vec<TokenStream>,
 }
 
 /// Generates, and with `precompile` also compiles, the kernels of `keys`.
@@ -53,25 +45,6 @@ pub fn embed_rows(rows: &[Vec<Kernel>], precompile: Option<Precompile<'_>>) -> R
     };
     let rows = rows.iter().zip(&wanted).map(&mut embed_row).collect();
     Ok(Embedding { items: pieces.items, rows })
-}
-
-/// Fragments that several kernels print alike are stored once.
-#[derive(Default)]
-struct Pieces {
-    names: HashMap<String, proc_macro2::Ident>,
-    items: TokenStream,
-}
-
-impl Pieces {
-    fn name(&mut self, text: &str) -> proc_macro2::Ident {
-        let next = self.names.len();
-        let declare = || {
-            let name = format_ident!("CUDA_PIECE_{next}");
-            self.items.extend(quote!(const #name: &str = #text;));
-            name
-        };
-        self.names.entry(text.to_owned()).or_insert_with(declare).clone()
-    }
 }
 
 fn embedded<'a>(kernel: &Kernel, archs: impl Iterator<Item = &'a str>, pieces: &mut Pieces) -> TokenStream {

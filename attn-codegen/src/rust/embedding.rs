@@ -5,7 +5,14 @@ use std::collections::HashMap;
 use proc_macro2::{Ident, TokenStream};
 use quote::{format_ident, quote};
 
-pub use crate::cuda::Embedding;
+/// Rust code that holds the kernels of some keys.
+#[derive(Debug)]
+pub struct Embedding {
+    /// Items that must be in scope where `rows` are used.
+    pub items: TokenStream,
+    /// For each key, a constant slice of the back end's `Embedded` kernels.
+    pub rows: Vec<TokenStream>,
+}
 
 impl Embedding {
     /// For keys without kernels.
