@@ -25,6 +25,11 @@ impl Cache {
         named.or_else(usual).map(|root| Self { root })
     }
 
+    /// The one in this folder.
+    pub fn at(root: &Path) -> Self {
+        Self { root: root.to_owned() }
+    }
+
     /// Where it is.
     pub fn root(&self) -> &Path {
         &self.root

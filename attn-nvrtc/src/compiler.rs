@@ -29,6 +29,13 @@ pub struct Compiled {
     pub log: String,
 }
 
+impl Compiled {
+    /// Whether the assembler made each `wgmma` wait for the one before, which it does when registers are short.
+    pub fn is_serialised(&self) -> bool {
+        self.log.contains("instructions are serialized")
+    }
+}
+
 impl Compiler {
     /// The process's NVRTC: `ATTN_NVRTC`, or the newest on the loader's path or in the toolkit.
     pub fn load() -> Result<&'static Self, Error> {

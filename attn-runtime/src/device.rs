@@ -73,6 +73,11 @@ pub trait Backend {
     /// with the workspace that `select` asked for, must be borrowed until this returns.
     unsafe fn launch(&self, kernels: &Self::Kernels, problem: &Problem, call: &Call, uses: Uses<'_>) -> Result<()>;
 
+    /// Which tuning table chose the kernels and what it says, if one did.
+    fn tuning(_kernels: &Self::Kernels) -> Option<&str> {
+        None
+    }
+
     /// Whether the cache write gives pages a format that only attention through a page table reads.
     fn appends_in_fractals(&self) -> bool {
         false

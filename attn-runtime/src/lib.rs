@@ -38,6 +38,8 @@ mod view;
 pub use backward::{BackwardPlan, Gradients, Saved};
 pub use copy::copy_tensor;
 pub use cpu::Cpu;
+#[cfg(all(feature = "cuda", feature = "jit"))]
+pub use cuda::Tables;
 pub use device::Device;
 pub use element::{Element, Untyped};
 pub use error::{Error, ErrorKind, Result};

@@ -112,10 +112,13 @@ impl<D: Device> Plan<D> {
         &self.selection.name
     }
 
-    /// The key and the kernel, with the reason if that is slower than the device's best. For people to read.
+    /// The key and the kernel, with the reason if that is slower than the device's best, and the tuning table if one
+    /// chose its schedule. For people to read.
     pub fn explain(&self) -> String {
         let slower = self.selection.fallback.as_ref().map(|reason| format!(", which is slower: {reason}"));
-        format!("{} runs on {}{}", self.problem.key, self.selection.name, slower.unwrap_or_default())
+        let tuned = D::tuning(&self.selection.kernels).map(|note| format!("; {note}"));
+        let [slower, tuned] = [slower, tuned].map(Option::unwrap_or_default);
+        format!("{} runs on {}{slower}{tuned}", self.problem.key, self.selection.name)
     }
 }
 

@@ -6,6 +6,7 @@ pub(crate) mod expr;
 #[doc(hidden)]
 pub mod int8;
 mod packed;
+pub mod schedule;
 mod source;
 pub mod steps;
 mod tiling;

@@ -33,6 +33,15 @@ pub struct Card {
     pub steps: super::steps::Loaded,
 }
 
+/// A card as a `Cuda` sees it, for attnsmith's own tools.
+pub struct Traits {
+    pub name: String,
+    pub arch: String,
+    pub driver: u32,
+    pub multiprocessors: u32,
+    pub shared_bytes: u32,
+}
+
 impl Card {
     pub fn new(context: Arc<CudaContext>) -> Result<Self> {
         let what = "reading the GPU's properties";

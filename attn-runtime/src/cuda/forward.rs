@@ -1,6 +1,7 @@
 //! The exact forward pass: which kernels share a call, and in what order they run.
 
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use attn_spec::cuda::{Family, Launch, Params, SHORT_QUERIES, Strided, entry, fits_latent_kernel};
 use attn_spec::limits::MAX_LEN;
@@ -28,17 +29,23 @@ pub struct Kernels {
     probs: Option<(Function, Launch, Extent)>,
     /// With its grid, and the offset in the workspace of an LSE for a call that gives none.
     mass: Option<(Function, [u32; 2], usize)>,
+    /// Which tuning table chose the schedule, if one did.
+    pub tuning: Option<Arc<str>>,
 }
 
 pub fn select(cuda: &Cuda, table: &Table, problem: &Problem) -> Result<Selection<Kernels>> {
     let (family, fallback) = select::family(cuda, problem, None)?;
     let (shape, origin) = (&problem.shape, Origin::of(cuda, table, &problem.key)?);
     let (is_tiled, packed_queries) = division(problem, family);
-    let tiled = is_tiled.then(|| Tiled::new(cuda, origin.load(cuda, family)?, problem)).transpose()?;
-    let mut bytes = tiled.as_ref().map_or(0, |tiled| tiled.scratch.bytes);
     let is_latent = family == Family::Hopper && fits_latent_kernel(origin.key());
-    let module = || origin.load(cuda, if is_latent { Family::Latent } else { Family::Decode });
-    let packed = packed_queries.map(|most| Packed::new(cuda, &*module()?, problem, most, bytes)).transpose()?;
+    let packed_family = if is_latent { Family::Latent } else { Family::Decode };
+    let first = origin.tuned(cuda, if is_tiled { family } else { packed_family }, problem)?;
+    let tiled = is_tiled.then(|| Tiled::new(cuda, first.module.clone(), problem)).transpose()?;
+    let mut bytes = tiled.as_ref().map_or(0, |tiled| tiled.scratch.bytes);
+    // A table's decode schedules were timed with the GPU to themselves.
+    let module = || if is_tiled { origin.load(cuda, packed_family) } else { Ok(first.module.clone()) };
+    let packed = packed_queries.map(|most| Packed::new(cuda, &*module()?, problem, most, bytes, first.split));
+    let packed = packed.transpose()?;
     bytes = packed.as_ref().map_or(bytes, |packed| packed.end(problem));
 
     let (mut probs, mut mass) = (None, None);
@@ -57,7 +64,8 @@ pub fn select(cuda: &Cuda, table: &Table, problem: &Problem) -> Result<Selection
     }
     let names = tiled.iter().map(|tiled| &*tiled.module.name).chain(packed.iter().map(|packed| &*packed.name));
     let name = names.collect::<Vec<_>>().join(" and ");
-    Ok(Selection { name, fallback, workspace_bytes: bytes, kernels: Kernels { family, tiled, packed, probs, mass } })
+    let kernels = Kernels { family, tiled, packed, probs, mass, tuning: first.note };
+    Ok(Selection { name, fallback, workspace_bytes: bytes, kernels })
 }
 
 /// Whether the tiled kernel runs, and up to how many queries a sequence goes to a packed kernel, if one runs.

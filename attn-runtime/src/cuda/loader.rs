@@ -38,12 +38,22 @@ pub type Modules = OncePerKey<(Key, Wish), Arc<Module>>;
 
 impl Card {
     /// The module for `key`, which `code` describes if it isn't loaded yet.
-    pub fn module(&self, key: &Key, wish: Wish, code: impl FnOnce() -> Result<Code>) -> Result<Arc<Module>> {
-        self.modules.get_or_make((key.clone(), wish), || Ok(Arc::new(self.load(code()?)?)))
+    pub fn module(
+        &self,
+        key: &Key,
+        wish: Wish,
+        may_compile: bool,
+        code: impl FnOnce() -> Result<Code>,
+    ) -> Result<Arc<Module>> {
+        self.modules.get_or_make((key.clone(), wish), || {
+            let code = code()?;
+            let cubin = self.cubin(&code, may_compile)?;
+            Module::load(&self.context, code, &cubin).map(Arc::new)
+        })
     }
 
     pub fn load(&self, code: Code) -> Result<Module> {
-        let cubin = self.cubin(&code)?;
+        let cubin = self.cubin(&code, true)?;
         Module::load(&self.context, code, &cubin)
     }
 
@@ -53,7 +63,7 @@ impl Card {
         cubins.iter().filter(|(arch, _)| runs_on(arch, major, minor)).max_by_key(|(arch, _)| *arch).map(|cubin| cubin.1)
     }
 
-    fn cubin(&self, code: &Code) -> Result<Cow<'static, [u8]>> {
+    fn cubin(&self, code: &Code, may_compile: bool) -> Result<Cow<'static, [u8]>> {
         if let Some(cubin) = self.embedded(code.cubins) {
             return Ok(cubin.into());
         }
@@ -64,6 +74,9 @@ impl Card {
             cache.as_ref().and_then(|cache| cache.read([name, &code.source, arch], version, self.driver))
         {
             return Ok(cubin.into());
+        }
+        if !may_compile {
+            fail!(Unavailable, "{name} is neither embedded nor cached for sm_{arch}");
         }
         let Some(compiler) = compiler else {
             fail!(

@@ -15,14 +15,17 @@ mod select;
 mod steps;
 mod tensor_map;
 mod tiled;
+mod tuning;
 
 use std::fmt;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaStream, DriverError, result, sys};
 pub use memory::{Buffer, Lent};
+#[cfg(feature = "jit")]
+pub use tuning::Tables;
 
-use self::card::Card;
+use self::card::{Card, Traits};
 use self::memory::Storage;
 use crate::call::Call;
 use crate::device::{Backend, Owner, OwnerMut, Selection, Uses};
@@ -41,7 +44,9 @@ pub struct Cuda {
     stream: Arc<CudaStream>,
     shared_bytes: u32,
     #[cfg(feature = "jit")]
-    tiling: Option<attn_codegen::cuda::Tiling>,
+    tables: Arc<Tables>,
+    #[cfg(feature = "jit")]
+    forced: Option<attn_codegen::cuda::schedule::Schedule>,
 }
 
 impl Cuda {
@@ -55,10 +60,12 @@ impl Cuda {
         let card = Arc::new(Card::new(stream.context().clone())?);
         Ok(Self {
             shared_bytes: card.shared_bytes,
+            #[cfg(feature = "jit")]
+            tables: Arc::new(Tables::of(&card.name)),
+            #[cfg(feature = "jit")]
+            forced: None,
             card,
             stream,
-            #[cfg(feature = "jit")]
-            tiling: None,
         })
     }
 
@@ -84,14 +91,29 @@ impl Cuda {
         Self { shared_bytes: bytes.min(self.shared_bytes as usize) as u32, ..self.clone() }
     }
 
-    /// The same device, with every kernel generated for this tiling. It is for tuning.
-    ///
-    /// # Safety
-    /// The tiling must suit every key that is planned with the result.
+    /// The same device, following these tuning tables alone.
     #[doc(hidden)]
     #[cfg(feature = "jit")]
-    pub unsafe fn with_tiling(&self, tiling: attn_codegen::cuda::Tiling) -> Self {
-        Self { tiling: Some(tiling), ..self.clone() }
+    pub fn with_tables(&self, tables: Tables) -> Self {
+        Self { tables: Arc::new(tables), ..self.clone() }
+    }
+
+    /// The same device, with this schedule for every forward kernel of its family.
+    ///
+    /// # Safety
+    /// The schedule must be legal for every key that is planned with the result.
+    #[doc(hidden)]
+    #[cfg(feature = "jit")]
+    pub unsafe fn with_schedule(&self, schedule: attn_codegen::cuda::schedule::Schedule) -> Self {
+        Self { forced: Some(schedule), ..self.clone() }
+    }
+
+    /// What decides which kernels it can run, and how they are compiled.
+    #[doc(hidden)]
+    pub fn traits(&self) -> Traits {
+        let Card { name, driver, multiprocessors, .. } = &*self.card;
+        let (name, arch, shared_bytes) = (name.clone(), self.card.arch(), self.shared_bytes);
+        Traits { name, arch, driver: *driver, multiprocessors: *multiprocessors, shared_bytes }
     }
 }
 
@@ -185,6 +207,10 @@ impl Backend for Cuda {
         } else {
             forward::select(self, table, problem)?.map(Kernels::Forward)
         })
+    }
+
+    fn tuning(kernels: &Kernels) -> Option<&str> {
+        if let Kernels::Forward(kernels) = kernels { kernels.tuning.as_deref() } else { None }
     }
 
     unsafe fn launch(&self, kernels: &Kernels, problem: &Problem, call: &Call, uses: Uses<'_>) -> Result<()> {

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+#[cfg(feature = "jit")]
+use attn_codegen::cuda::{Kernel, Tiling, kernels, rounded};
 use attn_spec::Key;
 use attn_spec::cuda::{Embedded, Family, Launch};
 
@@ -31,17 +33,18 @@ impl<'a> Origin<'a> {
     #[cfg(feature = "jit")]
     pub fn of(cuda: &Cuda, table: &'a Table, key: &Key) -> Result<Self> {
         let prebuilt = |kernel: &Embedded| cuda.card.embedded(kernel.cubins).is_some();
-        let row = table.find(key).filter(|(_, row)| cuda.tiling.is_none() && row.cuda.iter().any(prebuilt));
-        let generated = || Self::Generator(attn_codegen::cuda::rounded(key));
+        let row = table.find(key).filter(|(_, row)| row.cuda.iter().any(prebuilt));
+        let generated = || Self::Generator(rounded(key));
         Ok(row.map_or_else(generated, |(key, row)| Self::Table(key, row.cuda)))
     }
 
+    /// The family's kernel with the generator's own schedule.
     pub fn load(&self, cuda: &Cuda, family: Family) -> Result<Arc<Module>> {
         let wish = Wish {
             family,
             shared_bytes: cuda.shared_bytes,
             #[cfg(feature = "jit")]
-            tiling: cuda.tiling,
+            tiling: None,
         };
         let code = || {
             let Some(code) = self.code(wish) else {
@@ -53,7 +56,15 @@ impl<'a> Origin<'a> {
             };
             Ok(code)
         };
-        cuda.card.module(self.key(), wish, code)
+        cuda.card.module(self.key(), wish, true, code)
+    }
+
+    /// The forward kernel with another tiling, which must be legal for the key.
+    #[cfg(feature = "jit")]
+    pub fn generate(&self, cuda: &Cuda, tiling: Tiling, may_compile: bool) -> Result<Arc<Module>> {
+        let wish = Wish { family: tiling.launch().family, shared_bytes: cuda.shared_bytes, tiling: Some(tiling) };
+        let code = || Ok(self.generated(Kernel::new(&rounded(self.key()), &tiling)));
+        cuda.card.module(self.key(), wish, may_compile, code)
     }
 
     /// What the kernels were made for. A row of the table may have more channels than the call.
@@ -68,20 +79,22 @@ impl<'a> Origin<'a> {
     /// The family's fastest kernel that fits the card.
     fn code(&self, wish: Wish) -> Option<Code> {
         let suits = |launch: Launch| launch.family == wish.family && launch.shared_bytes <= wish.shared_bytes;
-        let map = |key: &Key| wish.family.mapped_part(&key.variant.program()).as_ref().map(MapReads::of);
         match self {
-            Self::Table(key, kernels) => {
+            Self::Table(_, kernels) => {
                 let &Embedded { name, launch, source, cubins } = kernels.iter().find(|kernel| suits(kernel.launch))?;
-                Some(Code { name: name.to_owned(), launch, map: map(key), source: source.concat(), cubins })
+                Some(Code { name: name.to_owned(), launch, map: self.map(launch), source: source.concat(), cubins })
             }
             #[cfg(feature = "jit")]
-            Self::Generator(key) => {
-                use attn_codegen::cuda::{Kernel, kernels};
-                let forced = wish.tiling.map(|tiling| Kernel::new(key, &tiling));
-                let Kernel { name, launch, source, .. } =
-                    forced.into_iter().chain(kernels(key)).find(|kernel| suits(kernel.launch))?;
-                Some(Code { name, launch, map: map(key), source, cubins: &[] })
-            }
+            Self::Generator(key) => kernels(key).into_iter().find(|it| suits(it.launch)).map(|it| self.generated(it)),
         }
+    }
+
+    #[cfg(feature = "jit")]
+    fn generated(&self, Kernel { name, launch, source, .. }: Kernel) -> Code {
+        Code { name, launch, map: self.map(launch), source, cubins: &[] }
+    }
+
+    fn map(&self, launch: Launch) -> Option<MapReads> {
+        launch.family.mapped_part(&self.key().variant.program()).as_ref().map(MapReads::of)
     }
 }

@@ -4,6 +4,7 @@ use attn_spec::cuda::{COMBINE_THREADS, Deal, Divisor, Family, Launch, Params, SH
 
 use super::Cuda;
 use super::module::{Function, Module, pointer};
+use super::tuning::Split;
 use crate::Result;
 use crate::call::Call;
 use crate::error::fail;
@@ -36,7 +37,14 @@ pub struct Packed {
 
 impl Packed {
     /// It serves the sequences with at most `most_queries`, and uses the workspace from `offset` on.
-    pub fn new(cuda: &Cuda, module: &Module, problem: &Problem, most_queries: usize, offset: usize) -> Result<Self> {
+    pub fn new(
+        cuda: &Cuda,
+        module: &Module,
+        problem: &Problem,
+        most_queries: usize,
+        offset: usize,
+        split: Split,
+    ) -> Result<Self> {
         let (shape, launch) = (&problem.shape, module.launch);
         let (group, rows, keys) = (shape.group(), launch.rows as usize, launch.keys as usize);
         let longest = shape.q_len.min(most_queries).max(1);
@@ -50,10 +58,12 @@ impl Packed {
 
         let workers_a_block = if launch.family == Family::Decode { launch.threads / 32 } else { 1 };
         let resident = (cuda.shared_bytes + RESERVED_BYTES) / (launch.shared_bytes + RESERVED_BYTES);
-        let workers = (resident * workers_a_block).min(MOST_WORKERS) * cuda.card.multiprocessors;
+        let workers =
+            (resident * workers_a_block).min(split.workers.unwrap_or(MOST_WORKERS)) * cuda.card.multiprocessors;
         let most_keys = shape.top_k.map_or(shape.kv_len, |top_k| top_k * problem.index_block);
         let entries = most_entries(problem, longest, span);
         let (overhead, least_quota) = if launch.family == Family::Decode { (2, 2) } else { (4, 6) };
+        let least_quota = split.least_blocks.map_or(least_quota, |blocks| blocks as usize);
         let most_cost =
             most_blocks(problem, most_keys.div_ceil(keys), entries, longest.div_ceil(span)) + entries * overhead;
         let teams = (workers as usize / members).min(most_cost / least_quota).max(1);
