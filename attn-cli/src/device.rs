@@ -54,6 +54,14 @@ impl Target {
         Ok(())
     }
 
+    /// For a command that needs an NVIDIA GPU: a way to open it.
+    #[cfg(feature = "cuda")]
+    pub fn cuda(&self) -> Result<impl FnOnce() -> Result<attnsmith::Cuda>> {
+        let DeviceName { kind, ordinal } = self.device.unwrap_or(DeviceName { kind: "cuda", ordinal: 0 });
+        ensure!(kind == "cuda", "this command is for NVIDIA GPUs, and `--device` is `{kind}`");
+        Ok(move || open_cuda(ordinal, self.shared_memory))
+    }
+
     pub fn run(&self, command: &impl OnDevice) -> Result<()> {
         let implementation = self.implementation.unwrap_or_default();
         let names_cuda = self.device.is_some_and(|name| name.kind == "cuda");

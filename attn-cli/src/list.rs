@@ -11,6 +11,7 @@ use crate::catalog::{self, Entry};
 #[derive(clap::Args)]
 pub struct List {
     /// Prints only the keys of this shipped spec
+    #[arg(value_name = "NAME")]
     spec: Option<String>,
     /// Prints a Markdown table, which is the same for every choice of Cargo features
     #[arg(long)]

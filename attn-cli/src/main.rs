@@ -10,15 +10,17 @@ macro_rules! say {
 
 mod accuracy;
 mod bench;
-mod blank;
 mod case;
 mod catalog;
 mod demo;
 mod device;
 mod list;
+mod mock;
 mod run;
 mod spec_file;
 mod tensor_file;
+#[cfg(feature = "cuda")]
+mod tune;
 mod warm;
 mod warnings;
 mod workload;
@@ -49,7 +51,7 @@ struct Cli {
     command: Command,
 }
 
-const DEVICE_HEADING: &str = "For demo, run, accuracy, bench and warm";
+const DEVICE_HEADING: &str = "For demo, run, accuracy, bench, warm and tune";
 
 #[derive(Subcommand)]
 enum Command {
@@ -63,6 +65,9 @@ enum Command {
     Bench(bench::Bench),
     /// Compiles GPU kernels into the disk cache, so that no program waits for them later
     Warm(warm::Warm),
+    /// Finds the fastest schedules of a spec's kernels on this GPU, and writes them to a table that the planner reads
+    #[cfg(feature = "cuda")]
+    Tune(tune::Tune),
     /// Prints the key table
     List(list::List),
     /// Checks spec files
@@ -91,6 +96,8 @@ fn dispatch(cli: Cli) -> Result<()> {
         Command::Accuracy(accuracy) => target.run(&accuracy),
         Command::Bench(bench) => target.run(&bench),
         Command::Warm(warm) => target.run(&warm),
+        #[cfg(feature = "cuda")]
+        Command::Tune(tune) => tune.run(&target),
         Command::List(list) => target.require_unset().and_then(|()| list.run()),
         Command::Check(check) => target.require_unset().and_then(|()| check.run()),
         Command::Emit(emit) => target.require_unset().and_then(|()| emit.run()),

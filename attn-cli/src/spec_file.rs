@@ -4,12 +4,14 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Error, Result, ensure};
-use attn_codegen::{GeneratedFile, Spec};
+use attn_codegen::GeneratedFile;
+
+use crate::catalog;
 
 #[derive(clap::Args)]
 pub struct Check {
     /// Spec files
-    #[arg(required = true, value_name = "SPEC")]
+    #[arg(required = true, value_name = "FILE")]
     specs: Vec<PathBuf>,
 }
 
@@ -17,7 +19,7 @@ impl Check {
     pub fn run(&self) -> Result<()> {
         let mut refused = 0;
         for path in &self.specs {
-            match Spec::read(path) {
+            match catalog::read(path) {
                 Ok(spec) => say!("{}: `{}` is valid; keys: {}", path.display(), spec.name(), spec.keys().len()),
                 Err(diagnostics) => {
                     eprintln!("{diagnostics}");
@@ -33,6 +35,7 @@ impl Check {
 #[derive(clap::Args)]
 pub struct Emit {
     /// A spec file
+    #[arg(value_name = "FILE")]
     spec: PathBuf,
     /// Writes the files into this folder [default: prints them]
     #[arg(long, value_name = "FOLDER")]
@@ -44,7 +47,7 @@ pub struct Emit {
 
 impl Emit {
     pub fn run(&self) -> Result<()> {
-        let files = Spec::read(&self.spec)?.files().map_err(Error::msg)?;
+        let files = catalog::read(&self.spec)?.files().map_err(Error::msg)?;
         let Some(folder) = &self.out else {
             for GeneratedFile { name, text } in files {
                 say!("// File {name}\n{text}");

@@ -72,17 +72,12 @@ impl Workload {
     }
 
     fn check<D: Device>(&self, reference: &Attention<'_>, out: &Tensor<D>, rng: &mut Rng) -> Result<Errors> {
-        let precision = match self.dtype {
-            DType::F16 => Precision::F16,
-            DType::Bf16 => Precision::Bf16,
-            _ => Precision::F32,
-        };
         let query = |_| Query {
             batch: rng.usize(..self.batch),
             head: rng.usize(..self.q_heads),
             q_idx: rng.usize(..self.q_len),
         };
-        let expected = reference.expect((0..CHECKED_ROWS).map(query).collect(), precision);
+        let expected = reference.expect((0..CHECKED_ROWS).map(query).collect(), precision(self.dtype));
         let values = decode(self.dtype, &out.to_bytes()?);
         let rows = Rows::bsnd(&values, [self.batch, self.q_len, self.q_heads, self.v_dim]);
         expected.check_out(|at, channel| values[rows.offset(at.batch, at.head, at.q_idx) + channel]).map_err(Error::msg)
@@ -130,14 +125,26 @@ fn random<D: Device>(device: &D, dtype: DType, shape: [usize; 4], rng: &mut Rng)
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(size).ok().with_context(|| format!("a tensor of shape {shape:?} doesn't fit in memory"))?;
     while bytes.len() < size {
-        let value = 4.0 * rng.f32() - 2.0;
-        match dtype {
-            DType::F16 => bytes.extend(f16::from_f32(value).to_ne_bytes()),
-            DType::Bf16 => bytes.extend(bf16::from_f32(value).to_ne_bytes()),
-            _ => bytes.extend(value.to_ne_bytes()),
-        }
+        encode(dtype, 4.0 * rng.f32() - 2.0, &mut bytes);
     }
     Ok((Tensor::from_bytes(device, dtype, &bytes, &shape)?, decode(dtype, &bytes)))
+}
+
+/// Appends a value as f16, bf16 or f32.
+pub fn encode(dtype: DType, value: f32, bytes: &mut Vec<u8>) {
+    match dtype {
+        DType::F16 => bytes.extend(f16::from_f32(value).to_ne_bytes()),
+        DType::Bf16 => bytes.extend(bf16::from_f32(value).to_ne_bytes()),
+        _ => bytes.extend(value.to_ne_bytes()),
+    }
+}
+
+pub fn precision(dtype: DType) -> Precision {
+    match dtype {
+        DType::F16 => Precision::F16,
+        DType::Bf16 => Precision::Bf16,
+        _ => Precision::F32,
+    }
 }
 
 pub fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {

@@ -10,6 +10,7 @@
 //! assert!(expected.check_lse(|_| 3f32.ln()).is_ok());
 //! ```
 
+mod agreement;
 mod attention;
 mod gradients;
 mod int8;
@@ -19,6 +20,7 @@ mod region;
 mod rows;
 mod tolerance;
 
+pub use agreement::check_agreement;
 pub use attention::{Attention, Dropout, First, Query, Row, Sequence, Site};
 pub use gradients::{ExpectedGradients, Upstream};
 pub use int8::Int8;

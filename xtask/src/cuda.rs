@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use attn_codegen::Spec;
+use attn_codegen::cuda::schedule::shipped_schedules;
 use attn_codegen::cuda::{Kernel, kernels, steps};
 use attn_nvrtc::Compiler;
 use rayon::prelude::*;
@@ -20,12 +21,11 @@ type Described = (Kernel, Vec<String>);
 
 pub fn check_all() -> Result<()> {
     let kernels = all_kernels()?;
-    compile(
-        &kernels
-            .iter()
-            .flat_map(|(kernel, _)| kernel.archs.iter().map(move |&arch| (kernel, arch)))
-            .collect::<Vec<_>>(),
-    )
+    let (shipped, wanted) = (shipped_schedules().map_err(Error::msg)?, wanted());
+    let tuned: Vec<Kernel> = shipped.iter().map(|(space, schedule)| space.kernel(*schedule)).collect();
+    let jobs = kernels.iter().flat_map(|(kernel, _)| kernel.archs.iter().map(move |&arch| (kernel, arch)));
+    let tuned = tuned.iter().filter(|kernel| kernel.name.contains(&wanted)).map(|kernel| (kernel, "90a"));
+    compile(&jobs.chain(tuned).collect::<Vec<_>>())
 }
 
 pub fn check_sample() -> Result<()> {
@@ -60,7 +60,12 @@ fn compiler() -> Result<&'static Compiler> {
     Ok(Compiler::load()?)
 }
 
-/// Of every spec file, whatever the Cargo features. `ATTN_KERNELS` narrows them, for work on a few.
+/// What a kernel's name must contain, for work on a few.
+fn wanted() -> String {
+    std::env::var("ATTN_KERNELS").unwrap_or_default()
+}
+
+/// Of every spec file, whatever the Cargo features.
 fn all_kernels() -> Result<Vec<Described>> {
     let mut keys = HashSet::new();
     for folder in SPEC_FOLDERS {
@@ -74,7 +79,7 @@ fn all_kernels() -> Result<Vec<Described>> {
     let described = keys.iter().flat_map(|key| kernels(key).into_iter().map(|kernel| (kernel, key.words())));
     let mut all: Vec<Described> = described.chain([(steps::module(), Vec::new())]).collect();
     all.sort_by(|a, b| a.0.name.cmp(&b.0.name));
-    let wanted = std::env::var("ATTN_KERNELS").unwrap_or_default();
+    let wanted = wanted();
     all.retain(|(kernel, _)| kernel.name.contains(&wanted));
     ensure!(!all.is_empty(), "no kernel's name contains `{wanted}`");
     Ok(all)

@@ -3,6 +3,8 @@
 mod accuracy;
 mod run;
 mod specs;
+#[cfg(feature = "cuda")]
+mod tune;
 
 use std::ffi::OsStr;
 use std::process::{Command, Output};

@@ -31,6 +31,15 @@ fn list_names_each_keys_specs() {
 }
 
 #[test]
+fn a_name_a_file_and_a_folder_are_not_mistaken_for_each_other() {
+    assert_refused(&attnsmith(&["list", "local.toml"]), &["is a path", "attnsmith check"]);
+    for command in ["check", "emit"] {
+        assert_refused(&attnsmith(&[command, "llama"]), &["shipped spec", "specs/llama.toml"]);
+        assert_refused(&attnsmith(&[command, "."]), &["is a folder", "*.toml"]);
+    }
+}
+
+#[test]
 fn the_support_page_has_the_current_key_table() {
     let page = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/support.md")).unwrap();
     let table = printed(attnsmith(&["list", "--markdown"]));

@@ -2,6 +2,7 @@
 
 mod backward;
 mod caches;
+mod tuning;
 
 use std::fmt::Write;
 use std::sync::Arc;

@@ -23,6 +23,8 @@ mod rows;
 mod shapes;
 mod sparse;
 mod steps;
+#[cfg(feature = "cuda")]
+mod tuning;
 mod variants;
 
 use anyhow::Result;
@@ -110,7 +112,7 @@ pub fn cpu_checks() -> Vec<Check<attnsmith::Cpu>> {
 /// The whole suite, and the checks that only a GPU can run.
 #[cfg(feature = "cuda")]
 pub fn cuda_checks() -> Vec<Check<attnsmith::Cuda>> {
-    cuda::checks().into_iter().chain(ptx::checks()).chain(checks()).collect()
+    cuda::checks().into_iter().chain(ptx::checks()).chain(tuning::checks()).chain(checks()).collect()
 }
 
 /// The two keys that most checks start from. They differ in type and in tile.

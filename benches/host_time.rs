@@ -1,4 +1,4 @@
-//! The host's time to enqueue one decode-sized call from Rust. `benches/host_time.py` has the same call from Python.
+//! The host's time to enqueue one decode-sized call from Rust. `host_time.py` has the same call from Python.
 
 use std::time::{Duration, Instant};
 
