@@ -1,6 +1,7 @@
 //! Prints the IR as device functions.
 
 use attn_spec::DType;
+use attn_spec::cuda::Bias;
 use attn_spec::ir::{BinaryOp, Expr, Id, Node, Type, UnaryOp, Var};
 use serde::Serialize;
 
@@ -14,41 +15,51 @@ pub struct Function {
     lines: Vec<String>,
 }
 
-/// A load of a score that a kernel makes for a whole band ahead of time: 16-bit elements, with the key as one index.
+/// A [`Bias`], as templates read it. A kernel loads it for a whole band ahead of time.
 #[derive(Clone, Serialize)]
 pub struct Staged {
     #[serde(skip)]
-    node: Id,
+    bias: Bias,
     slot: usize,
     /// The axis that the key indexes.
     axis: usize,
+    query_axis: Option<usize>,
     dtype: String,
 }
 
 impl Staged {
     pub fn find(score: &Expr) -> Option<Self> {
-        let variation = score.variation();
-        score.nodes().iter().enumerate().find_map(|(node, load)| {
-            let Node::Load(slot, dtype @ (DType::F16 | DType::Bf16), _) = *load else { return None };
-            let along_keys: Vec<(usize, Id)> =
-                load.operands().enumerate().filter(|&(_, id)| variation[id].key).collect();
-            let [(axis, index)] = along_keys[..] else { return None };
-            (score.nodes()[index] == Node::Var(Var::KvPos)).then(|| Self { node, slot, axis, dtype: dtype.to_string() })
-        })
+        let bias @ Bias { slot, dtype, key_axis: axis, box_axes, .. } = Bias::find(score)?;
+        Some(Self { bias, slot, axis, query_axis: box_axes.map(|axes| axes[1]), dtype: dtype.to_string() })
     }
 
     /// The function that gives the address of the element for key 0.
     pub fn row(&self, score: &Expr) -> Function {
-        let before_keys = score.variation().into_iter().take(self.node).enumerate().filter(|(_, varies)| !varies.key);
-        let mut lines: Vec<String> =
-            before_keys.map(|(id, _)| format!("[[maybe_unused]] {}", line(score, id))).collect();
-        lines.push(format!("return {};", address(score.nodes()[self.node], "u16")));
-        lines.insert(lines.len() - 1, format!("const i32 v{} = 0;", self.key_node(score)));
+        let (load, mut lines) = (score.nodes()[self.bias.node], self.indices(score));
+        let key = load.operands().nth(self.axis).expect("the axis was found among these");
+        lines.extend([format!("const i32 v{key} = 0;"), format!("return {};", address(load, "u16"))]);
         Function { name: "staged_row", returns: "const u16*", extra: "", lines }
     }
 
-    fn key_node(&self, score: &Expr) -> Id {
-        score.nodes()[self.node].operands().nth(self.axis).expect("the axis was found among these")
+    /// The function that gives a box's coordinates after the key's. The query's is not clamped.
+    pub fn corner(&self, score: &Expr) -> Option<Function> {
+        let (load, mut lines, slot) = (score.nodes()[self.bias.node], self.indices(score), self.slot);
+        for (i, &axis) in self.bias.box_axes?[1..].iter().enumerate() {
+            lines.extend(load.operands().nth(axis).map(|id| match i {
+                0 => format!("corner[0] = v{id};"),
+                _ => format!("corner[{i}] = clamp(v{id}, 0, args.slot[{slot}].last[{axis}]);"),
+            }));
+        }
+        Some(Function { name: "staged_box", returns: "void", extra: ", int* corner", lines })
+    }
+
+    /// The lines before the load that don't depend on the key.
+    fn indices(&self, score: &Expr) -> Vec<String> {
+        let before = score.variation().into_iter().take(self.bias.node).enumerate();
+        before
+            .filter(|(_, varies)| !varies.key)
+            .map(|(id, _)| format!("[[maybe_unused]] {}", line(score, id)))
+            .collect()
     }
 }
 
@@ -58,7 +69,7 @@ pub fn predicate(name: &'static str, expr: &Expr) -> Function {
 
 pub fn score(expr: &Expr, staged: Option<&Staged>) -> Function {
     let mut lines = body(expr);
-    if let Some(Staged { node, .. }) = staged {
+    if let Some(Staged { bias: Bias { node, .. }, .. }) = staged {
         lines[*node] = format!("const f32 v{node} = staged;");
         lines[..*node].iter_mut().for_each(|line| line.insert_str(0, "[[maybe_unused]] "));
     }

@@ -32,8 +32,8 @@ pub(super) const TILED: &[&str] = &["ptx/fragment", "blocks", "score", "softmax"
 pub(super) const MAP: &[&str] = &["survey", "block_map"];
 const GATHER: &[&str] = &["ptx/gather", "gather"];
 const WGMMA: &[&str] = &["ptx/sm90", "ptx/wgmma", "hopper/tiles"];
-const PRODUCER: &[&str] = &["hopper/shared", "hopper/schedule", "hopper/producer"];
-const CONSUMER: &[&str] = &["hopper/consumer", "hopper/main"];
+const PIPELINE: &[&str] = &["hopper/shared", "hopper/schedule", "hopper/loader"];
+const ROLES: &[&str] = &["hopper/producer", "hopper/consumer", "hopper/main"];
 const PIECES: &[&str] = &["packed/deal", "packed/epilogue", "packed/combine"];
 
 /// The kernel's source, as the name and the text of each fragment.
@@ -43,7 +43,17 @@ pub fn pieces(name: &str, key: &Key, program: &Program, tiling: &Tiling) -> Vec<
     let tiled = [COMMON, TILED, only(context.has_map, MAP), only(context.gathered, GATHER)].concat();
     let packed = [PRELUDE, &["packed/work"], TILED, GATHER, PIECES].concat();
     let fragments = match tiling.launch().family {
-        Family::Hopper => [&tiled, WGMMA, PRODUCER, only(context.optimistic, &["hopper/recompute"]), CONSUMER].concat(),
+        Family::Hopper => [
+            &tiled,
+            WGMMA,
+            only(context.clustered, &["hopper/twin"]),
+            PIPELINE,
+            only(context.boxed_bias, &["hopper/bias"]),
+            only(context.stages_out, &["hopper/output"]),
+            only(context.optimistic, &["hopper/recompute"]),
+            ROLES,
+        ]
+        .concat(),
         Family::Ampere => [&tiled[..], &["ptx/sm80", "padded_tile", "ampere"]].concat(),
         Family::Latent => [&packed, WGMMA, &["packed/latent"]].concat(),
         Family::Decode => [&packed[..], &["ptx/sm80", "packed/decode"]].concat(),
@@ -94,6 +104,10 @@ pub(super) struct Context {
     prefetch_q: bool,
     take_turns: bool,
     optimistic: bool,
+    /// Whether the staged load passes through shared memory.
+    boxed_bias: bool,
+    stages_out: bool,
+    clustered: bool,
 }
 
 #[derive(Serialize)]
@@ -139,13 +153,21 @@ pub(super) struct Product {
     pub from_registers: bool,
     pub left_transposed: bool,
     pub transposed: bool,
+    /// Whether its operands have the weights' type, and not that of Q.
+    pub of_weights: bool,
 }
 
 impl Product {
     fn all(tiling: &Tiling, held_dim: u32, holds_weights: bool) -> Vec<Self> {
         let keys =
             |from_registers| Self { name: "multiply_keys", columns: tiling.keys, from_registers, ..Self::default() };
-        let values = Self { name: "multiply_values", columns: tiling.v_dim, transposed: true, ..keys(holds_weights) };
+        let values = Self {
+            name: "multiply_values",
+            columns: tiling.v_dim,
+            transposed: true,
+            of_weights: true,
+            ..keys(holds_weights)
+        };
         [keys(false)].into_iter().chain((held_dim > 0).then(|| keys(true))).chain([values]).collect()
     }
 }
@@ -162,7 +184,7 @@ impl Context {
         let mut context = Self::of_launch(name, key, program, tiling.launch(), [tiling.qk_dim, tiling.v_dim]);
         context.constants.push(("SIDES", tiling.sides()));
         match tiling.pipeline {
-            Pipeline::Hopper(hopper) => context.add_hopper(tiling, hopper),
+            Pipeline::Hopper(hopper) => context.add_hopper(key, program, tiling, hopper),
             Pipeline::Ampere { bands } => context.constants.push(("BANDS", bands)),
             Pipeline::Latent(latent) => context.add_latent(tiling, latent),
             Pipeline::Decode(decode) => context.constants.push(("STAGES", decode.stages)),
@@ -253,7 +275,7 @@ impl Context {
         self.constants.extend([("SCORER_REGISTERS", 184), ("MIXER_REGISTERS", 160)]);
     }
 
-    fn add_hopper(&mut self, tiling: &Tiling, hopper: Hopper) {
+    fn add_hopper(&mut self, key: &Key, program: &Program, tiling: &Tiling, hopper: Hopper) {
         let Hopper { stages: [q, k, v], part_dim, sides, held_dim, early_keys, take_turns, optimistic, .. } = hopper;
         assert!(!(optimistic && self.has_score), "scores that a variant changes can jump too often for optimism");
         let consumers = sides * tiling.rows / 64;
@@ -266,6 +288,19 @@ impl Context {
             _ => None,
         };
         (self.holds_q, self.take_turns, self.optimistic) = (held_dim > 0, take_turns, optimistic);
+        (self.stages_out, self.clustered) = (hopper.stages_out, hopper.cluster > 1);
+        if hopper.bias_stages > 0 {
+            let corner = self.staged.as_ref().zip(program.score.as_ref()).and_then(|(bias, score)| bias.corner(score));
+            self.functions.push(corner.expect("only a bias whose tiles are boxes has stages"));
+            self.constants.push(("BIAS_STAGES", hopper.bias_stages));
+            self.boxed_bias = true;
+        }
+        // FP8 becomes f16 in a quarter of the instructions that bf16 takes. The weights can have either type, but K must
+        // have that of Q, so a second warp helps with it.
+        self.constants.push(("KEY_LOADERS", 1 + u32::from(self.fp8 && key.dtype == DType::Bf16)));
+        if self.fp8 {
+            self.operand = DType::F16.to_string();
+        }
         self.prefetch_q = q == 1 && held_dim < tiling.qk_dim;
     }
 }

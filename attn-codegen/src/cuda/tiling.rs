@@ -1,10 +1,9 @@
 //! Tile sizes and pipelines: pure functions of the head dims and of what the variant costs.
 
-use attn_spec::cuda::{Family, Launch, PANEL, SHARED_SM80, SHARED_SM86, SHARED_SM90};
+use attn_spec::cuda::{Bias, Family, Launch, PANEL, SHARED_SM80, SHARED_SM86, SHARED_SM90};
 use attn_spec::ir::{Expr, Node, TileRule};
 use attn_spec::{DType, Key, Program};
 
-use super::expr::Staged;
 use super::packed::{self, Decode, Latent};
 
 /// Barriers and the scheduler's history, rounded up to the tiles' alignment.
@@ -68,6 +67,8 @@ pub struct Hopper {
     pub take_turns: bool,
     /// Whether most blocks skip the search for their largest score. It needs a variant without a score expression.
     pub optimistic: bool,
+    /// Whether the output leaves through shared memory and TMA.
+    pub stages_out: bool,
     /// Thread blocks of a cluster. Two share their loads of K and V wherever they need the same.
     pub cluster: u32,
 }
@@ -83,7 +84,7 @@ impl Tiling {
         let (dims, cost) = (Self::of_dims(key.qk_dim, key.v_dim), Cost::of(program));
         let mut all = Vec::new();
         if !key.storage.latent && !key.storage.sparse {
-            let hopper = dims.hopper(cost, key.storage.is_gathered());
+            let hopper = dims.hopper(key, program);
             all.extend([hopper, dims.ampere(cost, SHARED_SM80), dims.ampere(cost, SHARED_SM86)]);
         }
         if !program.dropout {
@@ -107,8 +108,13 @@ impl Tiling {
     }
 
     /// Measured on an H100 with `attn-tune`. The consumers' registers bound the keys, and then shared memory does.
-    fn hopper(self, cost: Cost, gathers: bool) -> Self {
+    fn hopper(self, key: &Key, program: &Program) -> Self {
+        let (cost, gathers) = (Cost::of(program), key.storage.is_gathered());
         let light = cost <= Cost::Mapped;
+        // A score that does no more than add a bias from shared memory needs few registers.
+        let short = |score: &Expr| score.variation().iter().filter(|varies| varies.key).count() <= 4;
+        let only_adds =
+            program.score.as_ref().is_some_and(short) && !program.dropout && Cost::of_mask(program) <= Cost::Masked;
         let sizes: &[(u32, u32)] = match self.v_dim {
             // A producer that gathers needs the registers that a third consumer would take.
             ..=64 if cost <= Cost::Masked && !gathers => &[(192, 128), (128, 128), (128, 64)],
@@ -118,29 +124,32 @@ impl Tiling {
             ..=192 if light => &[(128, 96), (128, 64)],
             _ => &[(128, 64)],
         };
-        let cut = |(rows, keys): (u32, u32), stages, part_dim, sides| {
-            let (narrow, whole) = (light && self.v_dim <= 128, part_dim == self.qk_dim);
-            let holds = narrow && whole && rows == 128 && (cost != Cost::Plain || stages != [2, 2, 2]);
+        let cut = |(rows, keys): (u32, u32), stages, bias_stages, part_dim, sides| {
+            let (narrow, whole) = (self.v_dim <= 128, part_dim == self.qk_dim);
+            let has_room = narrow && (light || (only_adds && bias_stages > 0));
+            let holds = has_room && whole && rows == 128 && (cost != Cost::Plain || stages != [2, 2, 2]);
             let pipeline = Pipeline::Hopper(Hopper {
                 stages,
-                bias_stages: 0,
+                bias_stages,
                 part_dim,
                 sides,
                 held_dim: if holds { self.qk_dim.min(128) } else { 0 },
                 // With three consumers the values are ready almost at once.
                 early_keys: if rows > 128 { 16 } else { keys / 2 },
                 take_turns: whole && rows > 64,
-                // A second attempt reads K by its strides.
-                optimistic: narrow && whole && !gathers,
+                optimistic: light && narrow && whole && key.storage.fp8.is_none(),
+                stages_out: false,
                 cluster: 1,
             });
             Self { rows, keys, pipeline, ..self }
         };
         let depths = [[2, 4, 4], [2, 2, 2], [1, 2, 2]];
-        let whole = sizes.iter().flat_map(|&size| depths.map(|stages| cut(size, stages, self.qk_dim, 1)));
+        let whole = |bias_stages| {
+            sizes.iter().flat_map(move |&size| depths.map(|stages| cut(size, stages, bias_stages, self.qk_dim, 1)))
+        };
         // Wide heads leave so little room beside Q that K has to pass through in parts.
-        let in_parts = [cut((128, 64), [1, 4, 1], 128, 1), cut((64, 32), [1, 4, 1], 256, self.slices.min(2))];
-        let mut candidates = whole.chain(in_parts);
+        let in_parts = [cut((128, 64), [1, 4, 1], 0, 128, 1), cut((64, 32), [1, 4, 1], 0, 256, self.slices.min(2))];
+        let mut candidates = whole(2).filter(|_| has_boxed_bias(program)).chain(whole(0)).chain(in_parts);
         candidates.find(|tiling| tiling.shared_bytes() <= SHARED_SM90).expect("the last fits at the largest head dim")
     }
 
@@ -161,9 +170,10 @@ impl Tiling {
     fn shared_bytes(&self) -> u32 {
         let tiles = |k_dim, v_dim| [(self.rows, self.qk_dim), (self.keys, k_dim), (self.keys, v_dim)].into_iter();
         match self.pipeline {
-            Pipeline::Hopper(Hopper { stages, part_dim, sides, .. }) => {
+            Pipeline::Hopper(Hopper { stages, bias_stages, part_dim, sides, stages_out, .. }) => {
                 let bytes = tiles(part_dim, sides * self.v_dim)
                     .zip(stages)
+                    .chain([((self.rows, self.keys), bias_stages), ((self.rows, self.v_dim), stages_out.into())])
                     .map(|((rows, dim), count)| count * rows * dim.next_multiple_of(PANEL) * 2);
                 bytes.sum::<u32>() + HOPPER_BOOKKEEPING
             }
@@ -212,17 +222,22 @@ impl Tiling {
             // A lane has 64 bits for what the mapped part of a mask hides, and fills 16 at a time.
             sixteens(self.keys, 16, 256) && (!has_map || (self.keys <= 128 && self.keys.is_multiple_of(32))),
             (1..=2).contains(&q) && (2..=MOST_STAGES).contains(&k) && (1..=MOST_STAGES).contains(&v),
-            bias_stages == 0,
+            bias_stages == 0 || (bias_stages <= 2 && has_boxed_bias(program) && self.keys.is_multiple_of(PANEL)),
+            !hopper.stages_out || sides == 1,
             whole || (part_dim.is_multiple_of(PANEL) && (PANEL..self.qk_dim).contains(&part_dim)),
             sixteens(held_dim, 0, self.qk_dim) && sixteens(early_keys, 0, self.keys),
             // A consumer that waited for its turn would hold up the parts that the other needs.
             !hopper.take_turns || (whole && self.rows > 64),
             // Scores that a variant changes jump too often, and a second attempt reads K as it is stored.
-            !hopper.optimistic || (program.score.is_none() && !storage.is_gathered()),
-            hopper.cluster == 1,
+            !hopper.optimistic || (program.score.is_none() && storage.fp8.is_none()),
+            hopper.cluster == 1 || (hopper.cluster == 2 && !storage.is_gathered()),
         ];
         rules.into_iter().all(|holds| holds) && self.shared_bytes() <= SHARED_SM90
     }
+}
+
+fn has_boxed_bias(program: &Program) -> bool {
+    program.score.as_ref().and_then(Bias::find).is_some_and(|bias| bias.box_axes.is_some())
 }
 
 /// What a variant asks of a tiling.
@@ -242,23 +257,30 @@ pub(super) enum Cost {
 
 impl Cost {
     pub(super) fn of(program: &Program) -> Self {
-        let (score, mask) = (program.score.as_ref(), program.mask.as_ref());
-        let gathers = |expr: &Expr| {
-            let nodes = expr.nodes().iter().zip(expr.variation());
-            nodes.filter(|(node, varies)| matches!(node, Node::Load(..)) && varies.query && varies.key).count()
-        };
-        let staged = usize::from(score.and_then(Staged::find).is_some());
-        let long = |mask: &Expr| mask.variation().iter().filter(|varies| varies.key).count() > 12;
-        if score.map_or(0, gathers) > staged {
+        let score = program.score.as_ref();
+        let staged = usize::from(score.and_then(Bias::find).is_some());
+        if score.map_or(0, loads_by_element) > staged {
             Self::Gathering
-        } else if score.is_some() || program.dropout || mask.is_some_and(|mask| long(mask) || gathers(mask) > 0) {
+        } else if score.is_some() || program.dropout {
             Self::Heavy
-        } else if mask.is_some_and(|mask| TileRule::new(mask).mapped.is_some()) {
-            Self::Mapped
-        } else if mask.is_some() {
-            Self::Masked
         } else {
-            Self::Plain
+            Self::of_mask(program)
         }
     }
+
+    fn of_mask(program: &Program) -> Self {
+        let Some(mask) = &program.mask else { return Self::Plain };
+        if mask.variation().iter().filter(|varies| varies.key).count() > 12 || loads_by_element(mask) > 0 {
+            Self::Heavy
+        } else if TileRule::new(mask).mapped.is_some() {
+            Self::Mapped
+        } else {
+            Self::Masked
+        }
+    }
+}
+
+fn loads_by_element(expr: &Expr) -> usize {
+    let nodes = expr.nodes().iter().zip(expr.variation());
+    nodes.filter(|(node, varies)| matches!(node, Node::Load(..)) && varies.query && varies.key).count()
 }

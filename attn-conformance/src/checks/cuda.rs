@@ -1,5 +1,7 @@
 //! Streams, graphs and contexts.
 
+mod hopper;
+
 use anyhow::{Context, Result, ensure};
 use attnsmith::cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUgraphNodeType, CUstreamCaptureMode};
 use attnsmith::cudarc::driver::{CudaContext, CudaGraph};
@@ -16,7 +18,7 @@ use crate::staged::Staged;
 use crate::{Phase, Rig, Target};
 
 pub fn checks() -> Vec<Check<Cuda>> {
-    vec![
+    let own = vec![
         Check::new("pitfall::wrong_stream", wrong_stream).quick(),
         Check::new("pitfall::lengths_under_replay", lengths_under_replay),
         Check::new("graph::paged_lengths", |rig| replay_cases(rig, &paged_lengths(&decoding()))).quick(),
@@ -36,7 +38,8 @@ pub fn checks() -> Vec<Check<Cuda>> {
         Check::new("backward::determinism_200_runs", determinism_200_runs),
         Check::new("pitfall::wrong_device", wrong_device),
         Check::new("cuda::buffers_of_another_stream", buffers_of_another_stream),
-    ]
+    ];
+    own.into_iter().chain(hopper::checks()).collect()
 }
 
 fn with_data(case: Case) -> (Case, Data) {

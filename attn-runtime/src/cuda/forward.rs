@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use attn_spec::cuda::{Family, Launch, Params, SHORT_QUERIES, Strided, entry, fits_latent_kernel};
 use attn_spec::limits::MAX_LEN;
-use cudarc::driver::sys::CUtensorMap;
 
 use super::module::{Function, pointer};
 use super::origin::Origin;
 use super::packed::Packed;
 use super::params::{params, with_readable_addresses};
 use super::scratch::Extent;
+use super::tensor_map::TensorMaps;
 use super::tiled::Tiled;
-use super::{Cuda, select, tensor_map};
+use super::{Cuda, select};
 use crate::Result;
 use crate::call::Call;
 use crate::device::Selection;
@@ -106,12 +106,10 @@ impl Kernels {
         // the slots, as it declares.
         unsafe {
             if let Some(tiled) = self.tiled.as_ref().filter(|_| !shape.is_empty()) {
-                let maps = (self.family == Family::Hopper).then(|| tensor_maps(problem, &params, tiled.module.launch));
+                let maps = (self.family == Family::Hopper).then(|| TensorMaps::new(tiled, problem, call, &params));
                 let (maps, params) = (maps.transpose()?, tiled.prepare(cuda, problem, call, params)?);
-                tiled.launch(
-                    cuda,
-                    &mut [pointer(&params), pointer(&call.args), maps.as_ref().map_or(null_mut(), pointer)],
-                )?;
+                let arguments = &mut [pointer(&params), pointer(&call.args), maps.as_ref().map_or(null_mut(), pointer)];
+                tiled.attend(cuda, &params, false, arguments)?;
             }
             if let Some(packed) = self.packed.as_ref().filter(|_| !shape.is_empty()) {
                 packed.launch(cuda, call, &params, self.tiled.is_some())?;
@@ -126,16 +124,4 @@ impl Kernels {
         }
         Ok(())
     }
-}
-
-/// A kernel that gathers K and V has no use for their maps.
-fn tensor_maps(problem: &Problem, params: &Params, launch: Launch) -> Result<[CUtensorMap; 3]> {
-    let shape = &problem.shape;
-    let batch = if shape.is_ragged() { 1 } else { shape.batch };
-    let q = tensor_map::encode(&params.q, [batch, shape.q_heads, shape.q_len, shape.qk_dim], launch.rows)?;
-    if problem.key.storage.is_gathered() {
-        return Ok([q; 3]);
-    }
-    let cached = |tensor, dim| tensor_map::encode(tensor, [batch, shape.kv_heads, shape.kv_len, dim], launch.keys);
-    Ok([q, cached(&params.k, shape.qk_dim)?, cached(&params.v, shape.v_dim)?])
 }

@@ -130,6 +130,37 @@ impl Function {
         let mut value = sys::CUlaunchAttributeValue { pad: [0; 64] };
         value.programmaticStreamSerializationAllowed = 1;
         let id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        // SAFETY: these are this function's own conditions.
+        unsafe { self.launch_with(&cuda.stream, [blocks, threads], (id, value), arguments) }
+    }
+
+    /// As `launch`, in clusters of `size` thread blocks, which must divide their number.
+    ///
+    /// # Safety
+    /// As for `launch`.
+    pub unsafe fn launch_in_clusters(
+        &self,
+        stream: &CudaStream,
+        grid: [u32; 2],
+        size: u32,
+        arguments: &mut [*mut c_void],
+    ) -> Result<()> {
+        let mut value = sys::CUlaunchAttributeValue { pad: [0; 64] };
+        (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (size, 1, 1);
+        let id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+        // SAFETY: these are this function's own conditions.
+        unsafe { self.launch_with(stream, grid, (id, value), arguments) }
+    }
+
+    /// # Safety
+    /// As for `launch`, and whatever the attribute asks.
+    unsafe fn launch_with(
+        &self,
+        stream: &CudaStream,
+        [blocks, threads]: [u32; 2],
+        (id, value): (sys::CUlaunchAttributeID, sys::CUlaunchAttributeValue),
+        arguments: &mut [*mut c_void],
+    ) -> Result<()> {
         let config = sys::CUlaunchConfig {
             gridDimX: blocks,
             gridDimY: 1,
@@ -138,7 +169,7 @@ impl Function {
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: self.shared_bytes,
-            hStream: cuda.stream.cu_stream(),
+            hStream: stream.cu_stream(),
             attrs: &mut sys::CUlaunchAttribute { id, pad: [0; 4], value },
             numAttrs: 1,
         };

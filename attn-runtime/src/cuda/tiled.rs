@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use attn_spec::cuda::{MAP_THREADS, PREPARE_THREADS, Params, entry};
+use attn_spec::cuda::{Bias, Launch, MAP_THREADS, PREPARE_THREADS, Params, entry};
 use cudarc::driver::sys;
 
 use super::module::{Function, Module, pointer};
@@ -17,6 +17,8 @@ pub struct Tiled {
     pub module: Arc<Module>,
     pub scratch: Scratch,
     pub main: Function,
+    /// What the score reads ahead, if anything.
+    pub bias: Option<Bias>,
     prepare: Function,
     map: Option<Function>,
 }
@@ -27,6 +29,7 @@ impl Tiled {
         Ok(Self {
             scratch: Scratch::new(&problem.shape, module.launch, module.map.as_ref(), cuda.card.multiprocessors)?,
             main: module.function(entry::MAIN, module.launch.shared_bytes)?,
+            bias: problem.program.score.as_ref().and_then(Bias::find),
             prepare: module.function(entry::PREPARE, 0)?,
             map: module.map.as_ref().map(|_| module.function(entry::MAP, 0)).transpose()?,
             module,
@@ -40,6 +43,12 @@ impl Tiled {
     pub unsafe fn prepare(&self, cuda: &Cuda, problem: &Problem, call: &Call, params: Params) -> Result<Params> {
         let (stream, multiprocessors) = (&*cuda.stream, cuda.card.multiprocessors);
         let mut params = self.scratch.schedule(params, problem, call, multiprocessors);
+        let beside_packed = params.packed_queries != 0;
+        if beside_packed && self.scratch.persistent {
+            params.counter = call.workspace as u64;
+        }
+        // In a cluster a tile's steps depend on its neighbour, and so could its bits.
+        params.paired = (self.module.launch.cluster > 1 && !problem.invariant && !beside_packed).into();
         let map = self.module.map.as_ref().map(|reads| self.scratch.map(reads, &problem.shape, call));
         let entries;
         (params.map, entries) = map.unwrap_or_default();
@@ -62,17 +71,45 @@ impl Tiled {
         Ok(params)
     }
 
-    /// Enqueues the main kernel.
+    /// The main kernel's thread blocks, and the threads of each.
+    pub fn grid(&self, cuda: &Cuda) -> [u32; 2] {
+        let (works, Launch { threads, cluster, .. }) = (self.scratch.extent.works, self.module.launch);
+        // The work of a cluster is numbered together, even where it runs as single thread blocks.
+        let resident = (cuda.card.multiprocessors / cluster).max(1) * cluster;
+        [if self.scratch.persistent { works.next_multiple_of(cluster).min(resident) } else { works }, threads]
+    }
+
+    /// As [`attend`](Self::attend), for a kernel without clusters.
     ///
     /// # Safety
-    /// As for [`Function::launch`], with the parameters that [`prepare`](Self::prepare) gave.
+    /// As for `attend`.
     pub unsafe fn launch(&self, cuda: &Cuda, arguments: &mut [*mut c_void]) -> Result<()> {
-        let works = self.scratch.extent.works;
-        let blocks = if self.scratch.persistent { works.min(cuda.card.multiprocessors) } else { works };
-        if blocks == 0 {
-            return Ok(());
-        }
         // SAFETY: these are this function's own conditions.
-        unsafe { self.main.launch(&cuda.stream, [blocks, self.module.launch.threads], arguments) }
+        unsafe { self.attend(cuda, &Params::default(), false, arguments) }
+    }
+
+    /// Enqueues the main kernel. If it is `early`, it may start before the kernel before it has finished.
+    ///
+    /// # Safety
+    /// As for [`Function::launch`], with the `params` that [`prepare`](Self::prepare) gave. If it is `early`, as for
+    /// [`Function::launch_early`].
+    pub unsafe fn attend(
+        &self,
+        cuda: &Cuda,
+        params: &Params,
+        early: bool,
+        arguments: &mut [*mut c_void],
+    ) -> Result<()> {
+        // SAFETY: these are this function's own conditions.
+        unsafe {
+            match self.grid(cuda) {
+                [0, _] => Ok(()),
+                grid if params.paired != 0 => {
+                    self.main.launch_in_clusters(&cuda.stream, grid, self.module.launch.cluster, arguments)
+                }
+                grid if early => self.main.launch_early(cuda, grid, arguments),
+                grid => self.main.launch(&cuda.stream, grid, arguments),
+            }
+        }
     }
 }

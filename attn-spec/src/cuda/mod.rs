@@ -1,9 +1,11 @@
 //! What a generated CUDA kernel and its launcher agree on.
 
 pub mod backward;
+mod bias;
 pub mod int8;
 mod params;
 
+pub use bias::Bias;
 pub(crate) use params::shared_structs;
 pub use params::{CStruct, Deal, Divisor, Params, STRUCTS, Strided};
 

@@ -87,8 +87,8 @@ shared_structs! {
         packed_queries: i32,
         threshold: u32,
         boost: f32,
-        /// So that the struct has no padding.
-        unused: u32,
+        /// Whether the thread blocks run in clusters of two.
+        paired: u32,
         /// Query heads for each key head.
         group: i32,
         q_heads: i32,
