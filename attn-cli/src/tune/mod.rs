@@ -2,6 +2,7 @@
 
 mod job;
 mod link;
+mod moves;
 mod pool;
 mod search;
 mod shapes;

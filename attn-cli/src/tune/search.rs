@@ -1,12 +1,14 @@
-//! Which schedules are tried, and in what order.
+//! The search for a kernel's fastest schedules.
 //!
-//! There are thousands, and each takes seconds to compile. So the first batch has one for each tile, and each later
-//! batch has those that differ least from the fastest so far.
+//! There are thousands, and each takes seconds to compile. So the first batch has one for each likely tile, and
+//! each later batch has those that differ in one setting from the fastest so far.
+
+use std::collections::HashMap;
 
 use anyhow::Result;
 use attn_codegen::cuda::schedule::{Class, Schedule, Space};
-use attn_codegen::cuda::{Pipeline, Tiling};
 
+use super::moves::{Frontier, Move, Setting};
 use super::verdict::{Gain, Timings};
 
 const BATCH: usize = 16;
@@ -40,27 +42,60 @@ pub struct Outcome {
     pub winners: Vec<(Class, Option<(Schedule, f64)>)>,
 }
 
-/// Tries at most `budget` schedules beside the default, starting with `seeds`.
-pub fn search(space: &Space, seeds: &[Schedule], budget: usize, bench: &mut impl Bench) -> Result<Outcome> {
-    let (mut untried, classes) = (Untried::new(space), Class::all(space.family));
-    let legal = untried.schedules.len() + 1;
-    // For each class, from the fastest on, with the logarithm of the speed-up.
-    let mut ranks = vec![vec![(space.default, 0.0)]; classes.len()];
-    let (mut tried, mut next) = (0, untried.openings(seeds, budget));
-    while tried < budget && (!next.is_empty() || !untried.schedules.is_empty()) {
-        let mut leaders = ranks.iter().map(|rank| rank[0].0).cycle();
-        let wanted = BATCH.min(budget - tried).saturating_sub(next.len());
-        next.extend((0..wanted).map_while(|_| untried.take_nearest(leaders.next()?, |_| true)));
-        tried += next.len();
-        let field = [vec![space.default], bench.vet(&std::mem::take(&mut next))?].concat();
-        for (&class, rank) in classes.iter().zip(&mut ranks).filter(|_| field.len() > 1) {
-            let timings = bench.time(class, &field, Effort::Glance)?;
-            rank.extend((1..field.len()).map(|at| (field[at], Gain::of(&timings, at).typical)));
-            rank.sort_by(|a, b| b.1.total_cmp(&a.1));
+/// What the first timings have shown for one class. Gains are logarithms of speed-ups.
+struct Standing {
+    class: Class,
+    /// From the fastest on, with the default among them.
+    rank: Vec<(Schedule, f64)>,
+    /// What the latest move to each setting gained.
+    gains: HashMap<Setting, f64>,
+}
+
+impl Standing {
+    fn record(&mut self, field: &[Schedule], timings: &[Timings], moves: &[Move]) {
+        self.rank.extend((1..field.len()).map(|at| (field[at], Gain::of(timings, at).typical)));
+        self.rank.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let gain = |schedule| self.rank.iter().find(|it| it.0 == schedule).map(|it| it.1);
+        for step in moves {
+            if let Some((before, after)) = gain(step.base).zip(gain(step.result)) {
+                self.gains.insert(step.to, after - before);
+                self.gains.entry(step.from).or_insert(before - after);
+            }
         }
     }
-    let decide = |(&class, rank): (&Class, &Vec<_>)| Ok((class, run_final(space, class, rank, bench)?));
-    Ok(Outcome { legal, tried, winners: classes.iter().zip(&ranks).map(decide).collect::<Result<_>>()? })
+}
+
+/// Tries at most `budget` schedules beside the default, starting with `seeds`.
+pub fn search(space: &Space, seeds: &[Schedule], budget: usize, bench: &mut impl Bench) -> Result<Outcome> {
+    let standing = |&class| Standing { class, rank: vec![(space.default, 0.0)], gains: HashMap::new() };
+    let mut standings: Vec<_> = Class::all(space.family).iter().map(standing).collect();
+    let (mut frontier, mut tried) = (Frontier::new(space), 0);
+    let budget = budget.min(frontier.legal() - 1);
+    let openings = seeds.iter().copied().chain(frontier.openings());
+    let mut batch: Vec<_> = openings.filter(|&schedule| frontier.take(schedule)).take(budget).collect();
+    while tried < budget {
+        let moves = fill(&mut batch, BATCH.min(budget - tried), &standings, &mut frontier);
+        tried += batch.len();
+        let field = [vec![space.default], bench.vet(&std::mem::take(&mut batch))?].concat();
+        for standing in standings.iter_mut().filter(|_| field.len() > 1) {
+            standing.record(&field, &bench.time(standing.class, &field, Effort::Glance)?, &moves);
+        }
+    }
+    let decide = |it: &Standing| Ok((it.class, run_final(space, it.class, &it.rank, bench)?));
+    Ok(Outcome { legal: frontier.legal(), tried, winners: standings.iter().map(decide).collect::<Result<_>>()? })
+}
+
+/// The classes take turns to add a move from their fastest schedule. There must be enough untried ones.
+fn fill(batch: &mut Vec<Schedule>, size: usize, standings: &[Standing], frontier: &mut Frontier<'_>) -> Vec<Move> {
+    let mut queues: Vec<_> = standings.iter().map(|it| frontier.moves(it.rank[0].0, &it.gains).into_iter()).collect();
+    let mut made = Vec::new();
+    for class in (0..standings.len()).cycle().take(size.saturating_sub(batch.len())) {
+        let step = queues[class].find(|step| frontier.take(step.result));
+        let nearest = || frontier.nearest_untried(standings[class].rank[0].0).filter(|&it| frontier.take(it));
+        batch.extend(step.as_ref().map(|step| step.result).or_else(nearest));
+        made.extend(step);
+    }
+    made
 }
 
 /// The first look chose the finalists, and so flatters them. Only fresh timings decide.
@@ -83,66 +118,13 @@ fn run_final(
     Ok(None)
 }
 
-struct Untried<'a> {
-    space: &'a Space,
-    /// Each with its numbers.
-    schedules: Vec<(Schedule, Vec<u32>)>,
-}
-
-impl<'a> Untried<'a> {
-    fn new(space: &'a Space) -> Self {
-        let others = space.all().into_iter().filter(|schedule| *schedule != space.default);
-        Self { space, schedules: others.map(|schedule| (schedule, space.numbers(schedule))).collect() }
-    }
-
-    /// The seeds, and then for each other tile the schedule that is most like the default.
-    fn openings(&mut self, seeds: &[Schedule], budget: usize) -> Vec<Schedule> {
-        let default = self.space.default;
-        let mut openings: Vec<_> = seeds.iter().filter_map(|seed| self.take_nearest(*seed, |it| it == seed)).collect();
-        let mut tiles = vec![tile(&default)];
-        while openings.len() < budget {
-            let others = self.schedules.iter().map(|(schedule, _)| tile(schedule)).filter(|it| !tiles.contains(it));
-            let Some(next) = others.min_by_key(|&(rows, keys)| (rows * keys).abs_diff(tiles[0].0 * tiles[0].1)) else {
-                break;
-            };
-            tiles.push(next);
-            openings.extend(self.take_nearest(with_tile(default, next), |it| tile(it) == next));
-        }
-        openings.truncate(budget);
-        openings
-    }
-
-    fn take_nearest(&mut self, target: Schedule, admits: impl Fn(&Schedule) -> bool) -> Option<Schedule> {
-        let numbers = self.space.numbers(target);
-        // The openings have covered the tiles, so another tile counts as far.
-        let distance = |(schedule, its): &(Schedule, Vec<u32>)| {
-            let apart = |(&a, &b): (&u32, &u32)| if a == b { 0 } else { 100 + 50 * a.abs_diff(b) / a.max(b) };
-            its.iter().zip(&numbers).map(apart).sum::<u32>() + if tile(schedule) == tile(&target) { 0 } else { 150 }
-        };
-        let admitted = self.schedules.iter().enumerate().filter(|(_, (schedule, _))| admits(schedule));
-        let (at, _) = admitted.min_by_key(|(_, it)| distance(it))?;
-        Some(self.schedules.remove(at).0)
-    }
-}
-
-fn tile(schedule: &Schedule) -> (u32, u32) {
-    (schedule.tiling.rows, schedule.tiling.keys)
-}
-
-/// With the overlap that usually suits the tile: a third consumer has its values almost at once.
-fn with_tile(schedule: Schedule, (rows, keys): (u32, u32)) -> Schedule {
-    let mut tiling = Tiling { rows, keys, ..schedule.tiling };
-    if let Pipeline::Hopper(hopper) = &mut tiling.pipeline {
-        hopper.early_keys = if rows > 128 { 16 } else { keys / 2 };
-    }
-    Schedule { tiling, ..schedule }
-}
-
 #[cfg(test)]
 mod tests {
+    use attn_codegen::cuda::Pipeline;
     use attn_spec::cuda::{Family, SHARED_SM90};
     use attn_spec::{DType, Key, Variant};
 
+    use super::super::moves::tile;
     use super::*;
 
     /// A GPU whose times are a function of the schedule.
@@ -189,11 +171,21 @@ mod tests {
             (Class::Long, (128, 160)) | (Class::Short, (128, 64)) => 90.0,
             _ => 100.0,
         });
-        let outcome = search(&space(Family::Hopper), &[], 80, &mut bench).unwrap();
+        let outcome = search(&space(Family::Hopper), &[], 48, &mut bench).unwrap();
         let [Some(short), None, Some(long)] = chosen(&outcome)[..] else { panic!("{:?}", chosen(&outcome)) };
         assert!(tile(&short) == (128, 64) && tile(&long) == (128, 160) && runs_freely(&long));
         assert!((outcome.winners[2].1.unwrap().1 - 1.25).abs() < 1e-9);
-        assert!(outcome.tried == 80 && bench.vetted.len() == 80 && outcome.legal > 1000);
+        assert!(outcome.tried == 48 && bench.vetted.len() == 48 && outcome.legal > 1000);
+    }
+
+    #[test]
+    fn moves_that_gain_apart_are_tried_together() {
+        let factor = |is_good: bool| if is_good { 0.9 } else { 1.0 };
+        let mut bench = model(|_, it| factor(it.workers == Some(12)) * factor(it.least_blocks == Some(8)));
+        let outcome = search(&space(Family::Decode), &[], BATCH + 1, &mut bench).unwrap();
+        assert!(
+            chosen(&outcome).iter().all(|it| (it.unwrap().workers, it.unwrap().least_blocks) == (Some(12), Some(8)))
+        );
     }
 
     #[test]

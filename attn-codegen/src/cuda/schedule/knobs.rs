@@ -10,12 +10,14 @@ pub struct Knob {
     pub name: &'static str,
     /// What it may be, beside what the default schedule has.
     pub values: &'static [u32],
+    /// Whether only a variant with a score expression has it.
+    pub needs_score: bool,
     field: fn(&mut Schedule) -> &mut dyn Number,
 }
 
 impl Knob {
     const fn new(name: &'static str, values: &'static [u32], field: fn(&mut Schedule) -> &mut dyn Number) -> Self {
-        Self { name, values, field }
+        Self { name, values, needs_score: false, field }
     }
 
     pub fn get(&self, mut schedule: Schedule) -> u32 {
@@ -32,17 +34,20 @@ impl Knob {
 pub const FAMILIES: [(Family, &str, &[Knob]); 3] =
     [(Family::Hopper, "hopper", HOPPER), (Family::Ampere, "ampere", AMPERE), (Family::Decode, "decode", DECODE)];
 
+/// A search changes them in this order, so those that matter most come first.
 const HOPPER: &[Knob] = &[
     Knob::new("rows", &[128, 192], |it| &mut it.tiling.rows),
     Knob::new("keys", &[64, 80, 96, 112, 128, 144, 160, 176, 192], |it| &mut it.tiling.keys),
-    Knob::new("q_stages", &[1, 2], |it| &mut hopper(it).stages[0]),
-    Knob::new("k_stages", &[2, 3, 4], |it| &mut hopper(it).stages[1]),
-    Knob::new("v_stages", &[2, 3, 4], |it| &mut hopper(it).stages[2]),
+    Knob::new("cluster", &[1, 2], |it| &mut hopper(it).cluster),
+    Knob::new("stages_out", &[0, 1], |it| &mut hopper(it).stages_out),
+    Knob::new("optimistic", &[0, 1], |it| &mut hopper(it).optimistic),
     Knob::new("held_dim", &[0, 64, 128], |it| &mut hopper(it).held_dim),
     Knob::new("early_keys", &[16, 32, 64, 96], |it| &mut hopper(it).early_keys),
     Knob::new("take_turns", &[0, 1], |it| &mut hopper(it).take_turns),
-    Knob::new("optimistic", &[0, 1], |it| &mut hopper(it).optimistic),
-    Knob::new("cluster", &[1, 2], |it| &mut hopper(it).cluster),
+    Knob::new("q_stages", &[1, 2], |it| &mut hopper(it).stages[0]),
+    Knob::new("k_stages", &[2, 3, 4], |it| &mut hopper(it).stages[1]),
+    Knob::new("v_stages", &[2, 3, 4], |it| &mut hopper(it).stages[2]),
+    Knob { needs_score: true, ..Knob::new("bias_stages", &[0, 1, 2], |it| &mut hopper(it).bias_stages) },
 ];
 
 const AMPERE: &[Knob] = &[

@@ -43,7 +43,7 @@ pub struct Space {
     /// The generator's own choice.
     pub default: Schedule,
     section: &'static str,
-    knobs: &'static [Knob],
+    knobs: Vec<&'static Knob>,
     program: Program,
     shared_bytes: u32,
 }
@@ -65,13 +65,14 @@ impl Space {
         let fits = |tiling: &Tiling| tiling.launch().family == family && tiling.launch().shared_bytes <= shared_bytes;
         let found = Tiling::all(&key, &program).into_iter().find(fits).zip(FAMILIES.iter().find(|it| it.0 == family));
         let (tiling, &(_, section, knobs)) = found.ok_or("it has no kernel of that family")?;
+        let knobs = knobs.iter().filter(|knob| !knob.needs_score || program.score.is_some()).collect();
         let default = Schedule { tiling, workers: None, least_blocks: None };
         Ok(Self { key, family, default, section, knobs, program, shared_bytes })
     }
 
     /// Every legal schedule, with the default first.
     pub fn all(&self) -> Vec<Schedule> {
-        let vary = |schedules: Vec<Schedule>, knob: &Knob| {
+        let vary = |schedules: Vec<Schedule>, knob: &&Knob| {
             let usual = knob.get(self.default);
             let others = knob.values.iter().filter(|&&value| value != usual);
             let varied = others.flat_map(|&value| schedules.iter().map(move |&schedule| knob.set(schedule, value)));
