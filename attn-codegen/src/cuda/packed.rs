@@ -39,7 +39,7 @@ impl Decode {
 impl Latent {
     pub(super) fn shared_bytes(self, tiling: &Tiling) -> u32 {
         let channels = 2 * tiling.v_dim + PANEL;
-        let weights = (self.stages * tiling.keys).next_multiple_of(PANEL);
+        let weights = self.stages * tiling.keys;
         2 * (tiling.rows * (channels - self.held_dim + weights) + self.stages * tiling.keys * channels)
             + LATENT_BOOKKEEPING
     }

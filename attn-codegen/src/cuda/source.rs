@@ -34,6 +34,7 @@ const GATHER: &[&str] = &["ptx/gather", "gather"];
 const WGMMA: &[&str] = &["ptx/sm90", "ptx/wgmma", "hopper/tiles"];
 const PIPELINE: &[&str] = &["hopper/shared", "hopper/schedule", "hopper/loader"];
 const ROLES: &[&str] = &["hopper/producer", "hopper/consumer", "hopper/main"];
+const LATENT: &[&str] = &["packed/latent/shared", "packed/latent/scorer", "packed/latent/loader", "packed/latent/main"];
 const PIECES: &[&str] = &["packed/deal", "packed/epilogue", "packed/combine"];
 
 /// The kernel's source, as the name and the text of each fragment.
@@ -55,7 +56,7 @@ pub fn pieces(name: &str, key: &Key, program: &Program, tiling: &Tiling) -> Vec<
         ]
         .concat(),
         Family::Ampere => [&tiled[..], &["ptx/sm80", "padded_tile", "ampere"]].concat(),
-        Family::Latent => [&packed, WGMMA, &["packed/latent"]].concat(),
+        Family::Latent => [&packed, WGMMA, LATENT].concat(),
         Family::Decode => [&packed[..], &["ptx/sm80", "packed/decode"]].concat(),
         Family::Simple => {
             [COMMON, &["simple"], only(context.dropout.is_none() && !context.sparse, &["weights"])].concat()
@@ -75,6 +76,8 @@ pub(super) struct Context {
     fp8: bool,
     latent: bool,
     gathered: bool,
+    /// Whether a latent kernel can copy groups of keys with TMA.
+    boxed: bool,
     /// Whether K and V should leave L2 first.
     streams: bool,
     /// Whether a lane's totals are four adjacent channels of every 16, as FP8 values give them.
@@ -270,6 +273,7 @@ impl Context {
 
     fn add_latent(&mut self, tiling: &Tiling, Latent { stages, held_dim }: Latent) {
         self.constants.extend([("STAGES", stages), ("HELD_DIM", held_dim)]);
+        self.boxed = !self.sparse && !self.fp8;
         // The mixers have no registers to spare for the weights.
         self.products = Product::all(tiling, held_dim, false);
         self.constants.extend([("SCORER_REGISTERS", 184), ("MIXER_REGISTERS", 160)]);

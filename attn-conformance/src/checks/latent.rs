@@ -23,6 +23,7 @@ pub fn checks<D: Device>() -> Vec<Check<D>> {
         Check::of("latent::heads", paged.clone(), heads),
         Check::of("latent::pages_and_strides", paged.clone(), pages_and_strides),
         Check::of("latent::contiguous_f16", Case { dtype: DType::F16, ..mla() }, shapes),
+        Check::of("latent::moving_scores", Case { dtype: DType::F16, ..mla() }, moving_scores),
         Check::of("latent::e4m3", paged.fp8(DType::E4M3, Scales::One), shapes).quick(),
         Check::of(
             "latent::e5m2_apart",
@@ -48,6 +49,12 @@ fn shapes(base: &Case) -> Vec<Case> {
     ]
 }
 
+/// The Hopper kernel looks for the largest score only when a block's weights come out too heavy.
+fn moving_scores(base: &Case) -> Vec<Case> {
+    let base = base.heads(4, 1).ragged(&[(1, 330), (2, 97)]);
+    [60.0, -12.0, -60.0, -600.0, -20_000.0].map(|rise| base.values(Values::Rising(rise))).into()
+}
+
 fn heads(base: &Case) -> Vec<Case> {
     let cases = [(1, 1), (8, 2), (20, 4), (64, 1), (65, 1), (128, 2)]
         .map(|(heads, q_len)| base.heads(heads, 1).dense(1, q_len, 135));
@@ -60,5 +67,5 @@ fn pages_and_strides(base: &Case) -> Vec<Case> {
         [Latent::Joined, Latent::Apart].map(|latent| base.latent(512, latent).memory(Memory::all(Strides::Gapped)));
     let head_first =
         base.memory(Memory { q: Strides::Exchanged(0, 1), out: Strides::Exchanged(0, 1), ..Memory::default() });
-    [1, 3, 16, 256].map(|size| base.paged(size)).into_iter().chain(gaps).chain([head_first]).collect()
+    [1, 3, 8, 12, 24, 256].map(|size| base.paged(size)).into_iter().chain(gaps).chain([head_first]).collect()
 }

@@ -112,7 +112,7 @@ impl Kernels {
                 tiled.attend(cuda, &params, false, arguments)?;
             }
             if let Some(packed) = self.packed.as_ref().filter(|_| !shape.is_empty()) {
-                packed.launch(cuda, call, &params, self.tiled.is_some())?;
+                packed.launch(cuda, problem, call, &params, self.tiled.is_some())?;
             }
             if let Some((probs, launch, Extent { tiles, works: works @ 1.. })) = &self.probs {
                 let params = Params { tiles: *tiles, works: *works, packed_queries: 0, ..params };

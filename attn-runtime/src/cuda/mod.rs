@@ -4,6 +4,7 @@ mod backward;
 mod card;
 mod forward;
 mod int8;
+mod latent;
 mod loader;
 mod memory;
 mod module;

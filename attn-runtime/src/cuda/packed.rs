@@ -1,8 +1,11 @@
 //! A kernel that packs a group's heads into its tiles and splits the keys, with the kernel that joins the pieces.
 
+use std::ptr::null_mut;
+
 use attn_spec::cuda::{COMBINE_THREADS, Deal, Divisor, Family, Launch, Params, SHORT_QUERIES, entry};
 
 use super::Cuda;
+use super::latent::CacheMaps;
 use super::module::{Function, Module, pointer};
 use super::tuning::Split;
 use crate::Result;
@@ -125,12 +128,22 @@ impl Packed {
     ///
     /// # Safety
     /// As for `Backend::launch`. The context must be current, and `params` those of the call.
-    pub unsafe fn launch(&self, cuda: &Cuda, call: &Call, params: &Params, follows: bool) -> Result<()> {
+    pub unsafe fn launch(
+        &self,
+        cuda: &Cuda,
+        problem: &Problem,
+        call: &Call,
+        params: &Params,
+        follows: bool,
+    ) -> Result<()> {
         self.main.require_context(&cuda.stream)?;
         let totals = if self.rows > 0 { (call.workspace + self.offset) as u64 } else { 0 };
         let sums = totals + (self.rows * params.v_dim as usize * size_of::<f32>()) as u64;
         let deal = Deal { totals, sums, follows: follows.into(), ..self.deal };
-        let (arguments, [main, combine]) = (&mut [pointer(params), pointer(&call.args), pointer(&deal)], self.blocks);
+        let maps = (self.launch.family == Family::Latent).then(|| CacheMaps::new(problem, params)).transpose()?;
+        let arguments =
+            &mut [pointer(params), pointer(&call.args), pointer(&deal), maps.as_ref().map_or(null_mut(), pointer)];
+        let [main, combine] = self.blocks;
         // SAFETY: as in `Tiled::prepare`. Both kernels await the one before them, and of what that writes the first
         // touches nothing.
         unsafe {

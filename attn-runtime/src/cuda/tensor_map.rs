@@ -16,14 +16,14 @@ use crate::Result;
 use crate::call::Call;
 use crate::plan::Problem;
 
-const ELEMENT_BYTES: u64 = 2;
+pub const ELEMENT_BYTES: u64 = 2;
 /// The rows of one consumer, and of one of its warps.
 const GROUP_ROWS: u32 = 64;
 const BAND_ROWS: u32 = 16;
 /// The swizzle repeats after this many rows, so a box must start at a multiple.
-const SWIZZLE_ROWS: u32 = 8;
+pub const SWIZZLE_ROWS: u32 = 8;
 /// For a map that the kernel doesn't use.
-const BLANK: CUtensorMap = CUtensorMap { opaque: [0; 16] };
+pub const BLANK: CUtensorMap = CUtensorMap { opaque: [0; 16] };
 
 /// The third argument of the forward Hopper kernel. `templates/cuda/hopper/shared.j2` declares it too.
 #[repr(C)]
@@ -78,7 +78,7 @@ fn encode_bias(tensor: &Arg, axes: [usize; MAX_RANK], height: u32) -> Option<Res
     // Queries that share one row read it with a stride of 0.
     let sizes = [keys, if rows == 1 { MAX_LEN as u64 } else { rows }, c_len, d_len, 1];
     let suits = key == ELEMENT_BYTES && (tensor.bits | row | c | d).is_multiple_of(16);
-    suits.then(|| encode_axes(tensor.bits, sizes, [row, c, d, 0], height))
+    suits.then(|| encode_axes(tensor.bits, sizes, [row, c, d, 0], [height, 1]))
 }
 
 /// A map for boxes of `height` rows of a `[batch, heads, rows, channels]` tensor.
@@ -89,12 +89,12 @@ fn encode_bias(tensor: &Arg, axes: [usize; MAX_RANK], height: u32) -> Option<Res
 pub fn encode(tensor: &Strided, [batch, heads, rows, channels]: [usize; 4], height: u32) -> Result<CUtensorMap> {
     let [row, head, sequence] = [tensor.row, tensor.head, tensor.batch].map(|stride| stride as u64 * ELEMENT_BYTES);
     let sizes = [channels, rows, rows, heads, batch].map(|size| size.max(1) as u64);
-    encode_axes(tensor.address, sizes, [row, row, head, sequence], height)
+    encode_axes(tensor.address, sizes, [row, row, head, sequence], [height, 1])
 }
 
-/// The innermost axis comes first, and has no stride. The others' count bytes.
-fn encode_axes(address: u64, sizes: [u64; 5], strides: [u64; 4], height: u32) -> Result<CUtensorMap> {
-    let (box_sizes, steps, mut map) = ([PANEL, height, 1, 1, 1], [1; 5], BLANK);
+/// The innermost axis comes first, and has no stride. The others' count bytes. A box spans the first three.
+pub fn encode_axes(address: u64, sizes: [u64; 5], strides: [u64; 4], [height, depth]: [u32; 2]) -> Result<CUtensorMap> {
+    let (box_sizes, steps, mut map) = ([PANEL, height, depth, 1, 1], [1; 5], BLANK);
     // SAFETY: the arrays have the lengths that five axes need, and the driver doesn't read the tensor.
     let status = unsafe {
         sys::cuTensorMapEncodeTiled(
