@@ -82,19 +82,27 @@ thread_local! {
 }
 
 /// The checked expressions, parsed once a thread.
-pub fn parse(score: Option<String>, mask: Option<String>, params: &[Param<'_>]) -> PyResult<Option<Arc<Custom>>> {
+pub fn parse(args: &mut Arguments<'_>, params: &[Param<'_>]) -> PyResult<Option<Arc<Custom>>> {
+    let (score, mask) = (text(args, "score")?, text(args, "mask")?);
     if score.is_none() && mask.is_none() && params.is_empty() {
         return Ok(None);
     }
     let declared = params.iter().map(|param| spec::Param { name: param.name.clone(), kind: param.value.kind() });
     let source: Source = (score, mask, declared.collect());
-    PARSED.with_borrow_mut(|parsed| {
-        if let Some(custom) = parsed.get(&source) {
-            return Ok(Some(custom.clone()));
-        }
-        let (score, mask, params) = &source;
-        let custom = Arc::new(attn_codegen::parse_custom(params, score.as_deref(), mask.as_deref()).map_err(invalid)?);
-        parsed.insert(source, custom.clone());
-        Ok(Some(custom))
+    if let Some(custom) = PARSED.with_borrow(|parsed| parsed.get(&source).cloned()) {
+        return Ok(Some(custom));
+    }
+    let (score, mask, params) = &source;
+    let names: Vec<&str> = params.iter().map(|param| &*param.name).collect();
+    crate::host(args.py(), "warn_of_floor_division", ([score, mask], names))?;
+    let custom = Arc::new(attn_codegen::parse_custom(params, score.as_deref(), mask.as_deref()).map_err(invalid)?);
+    PARSED.with_borrow_mut(|parsed| parsed.insert(source, custom.clone()));
+    Ok(Some(custom))
+}
+
+fn text(args: &mut Arguments<'_>, name: &str) -> PyResult<Option<String>> {
+    let value = args.next()?;
+    value.extract().map_err(|_| {
+        PyTypeError::new_err(format!("`{name}` can't be {value:?}: an expression is a str in Rust's syntax"))
     })
 }

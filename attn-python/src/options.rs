@@ -32,7 +32,7 @@ impl Choices {
             .window_left(window(args, "window_left")?)
             .window_right(window(args, "window_right")?)
             .true_hides(args.value("true_hides")?)
-            .with_custom(expressions::parse(args.value("score")?, args.value("mask")?, params)?)
+            .with_custom(expressions::parse(args, params)?)
             .dropout(args.value("dropout")?)
             .deterministic(args.value("deterministic")?)
             .invariant(args.value("invariant")?)

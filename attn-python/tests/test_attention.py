@@ -89,6 +89,7 @@ def test_an_implementation_can_be_forced(draw):
     ("options", "error", "message"),
     [
         ({"layout": "BSDN"}, ValueError, "did you mean `BSND`"),
+        ({"score": abs}, TypeError, "an expression is a str"),
         ({"layout": "TND"}, ValueError, "3 axes"),
         ({"layout": 3}, TypeError, "`layout` can't be 3"),
         ({"align": "left"}, ValueError, "top_left"),
@@ -117,6 +118,18 @@ def test_bad_input_is_named(draw, device, options, error, message):
 
     with pytest.raises(error, match=message):
         attention(*draw(3, 2, 4, 5, 8), **moved(options) | {"params": moved(options.get("params", {}))})
+
+
+@pytest.mark.cpu_only
+def test_a_comment_that_looks_like_floor_division_is_warned_of(draw, recwarn):
+    q, params = draw(1, 1, 5, 8), {"size": 2}
+    for comment in ["// size of a block", "// 2 keys back", "// the last (or only) keys", "\n// size"]:
+        attention(q, q, q, mask=f"kv_pos >= q_pos - size {comment}", params=params)
+    assert not recwarn
+    for divisor in ["2", "size", "size * size", "(size + 1)"]:
+        with pytest.warns(SyntaxWarning, match="divide integers with `/`") as caught:
+            attention(q, q, q, mask=f"kv_pos + size >= q_pos // {divisor}", params=params)
+        assert caught[0].filename == __file__
 
 
 @pytest.mark.cpu_only

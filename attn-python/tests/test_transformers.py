@@ -172,3 +172,17 @@ def test_sparse_attention_is_refused(draw):
     function = tf.AttentionInterface()["attnsmith"]
     with pytest.raises(NotImplementedError, match="`indices`"):
         function(torch.nn.Identity(), *draw(3, 1, 2, 4, 8), None, indices=torch.zeros(1, 4, 2))
+
+
+@pytest.mark.cpu_only
+def test_the_adapter_knows_which_gradients_an_nvidia_gpu_computes_slowly():
+    from attnsmith.transformers._forward import _trains_slowly
+
+    def scaled_by_speed(q):
+        return q * (2 if _trains_slowly(q, q) else 1)
+
+    compiled = torch.compile(scaled_by_speed, backend="eager", fullgraph=True, dynamic=True)
+    cases = [(torch.bfloat16, 64, 1), (torch.bfloat16, 60, 2), (torch.bfloat16, 264, 2), (torch.float32, 64, 2)]
+    for dtype, dim, factor in cases:
+        q = torch.ones(dim, dtype=dtype)
+        assert scaled_by_speed(q)[0] == compiled(q)[0] == factor

@@ -104,6 +104,9 @@ impl Lowering<'_> {
             Expr::If(branch) => self.branch(branch),
             Expr::Index(index) => self.load(index),
             Expr::MethodCall(call) => self.method(call),
+            Expr::Call(call) if matches!(&*call.func, Expr::Path(name) if name.path.is_ident("not")) => {
+                refuse(&call.func, "expressions have Rust's syntax; write `!` for `not`")
+            }
             Expr::Call(call) => refuse(&call.func, "there are no functions; use a method, as in `x.abs()`"),
             Expr::Assign(assign) => refuse(&assign.eq_token, "`=` assigns, which only `let` can; compare with `==`"),
             _ => refuse(expr, "not supported here; use operators, methods, indexing, `as`, `if` and `let`"),
@@ -195,7 +198,10 @@ impl Lowering<'_> {
             (UnOp::Neg(_), Expr::Lit(literal)) => return self.literal(&literal.lit, true),
             (UnOp::Neg(_), _) => UnaryOp::Neg,
             (UnOp::Not(_), _) => UnaryOp::Not,
-            _ => return refuse(&unary.op, "`*` needs a value on each side; put an `if` before it in parentheses"),
+            _ => {
+                let fixes = "write a power as `x.pow(2)`, and put an `if` before `*` in parentheses";
+                return refuse(&unary.op, format!("`*` needs a value on each side; {fixes}"));
+            }
         };
         let operand = self.expr(&unary.expr)?;
         self.push(Node::Unary(op, operand), unary.op.span())

@@ -26,18 +26,28 @@ pub fn parse(tokens: TokenStream) -> Result<Vec<Stmt>> {
     check_size(tokens.clone(), 0, 0, &mut 0)?;
     // As statements, `if a { b } else { c } * score` would end at the brace.
     let whole = syn::parse2(tokens.clone()).map(|expr| vec![Stmt::Expr(expr, None)]);
-    whole.or_else(|_| Block::parse_within.parse2(tokens.clone())).map_err(|error| python_word(tokens).unwrap_or(error))
+    whole.or_else(|_| Block::parse_within.parse2(tokens.clone())).map_err(|error| python_habit(tokens).unwrap_or(error))
 }
 
-/// The error for an operator that is spelt as in Python, for which syn would only say that it expected a `;`.
-fn python_word(tokens: TokenStream) -> Option<Error> {
-    tokens.into_iter().find_map(|token| match token {
-        TokenTree::Group(group) => python_word(group.stream()),
-        TokenTree::Ident(word) => {
-            let (_, operator) =
-                [("and", "&&"), ("or", "||"), ("not", "!")].into_iter().find(|(name, _)| word == name)?;
-            Some(Error::new(word.span(), format!("expressions have Rust's syntax; write `{operator}` for `{word}`")))
-        }
+/// The error for what is spelt as in Python, of which syn would only say that it expected a `;` or a `]`.
+fn python_habit(tokens: TokenStream) -> Option<Error> {
+    let advise =
+        |at: &TokenTree, fix| Some(Error::new(at.span(), format!("expressions have Rust's syntax; write {fix}")));
+    let tokens: Vec<TokenTree> = tokens.into_iter().collect();
+    let is_comma = |token: &TokenTree| matches!(token, TokenTree::Punct(punct) if punct.as_char() == ',');
+    let is_block = |token: &TokenTree| matches!(token, TokenTree::Group(it) if it.delimiter() == Delimiter::Brace);
+    tokens.iter().enumerate().find_map(|(at, token)| match token {
+        TokenTree::Group(group) => match group.stream().into_iter().find(is_comma) {
+            Some(comma) if group.delimiter() == Delimiter::Bracket => advise(&comma, "`x[i][j]` for `x[i, j]`"),
+            _ => python_habit(group.stream()),
+        },
+        TokenTree::Ident(word) => match &*word.to_string() {
+            "and" => advise(token, "`&&` for `and`"),
+            "or" => advise(token, "`||` for `or`"),
+            "not" => advise(token, "`!` for `not`"),
+            "if" if !tokens[at..].iter().any(is_block) => advise(token, "`if c { a } else { b }`"),
+            _ => None,
+        },
         _ => None,
     })
 }

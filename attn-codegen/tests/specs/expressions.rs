@@ -103,6 +103,10 @@ fn a_mistake_is_named_at_its_token() {
         ("q_pos < 3 # near", 11, "a comment starts with `//`"),
         ("unsafe { true }", 1, "not supported here"),
         ("q_pos < 3 && ", 14, "unexpected end of input"),
+        ("not (q_pos > 0)", 1, "write `!` for `not`"),
+        ("q_pos ** 2 > 0", 8, "`x.pow(2)`"),
+        ("true if q_pos > 0 else false", 6, "write `if c { a } else { b }`"),
+        ("table[q_pos, kv_pos]", 12, "write `x[i][j]`"),
         ("q_pos > 0 and kv_pos > 0", 11, "write `&&` for `and`"),
         ("", 1, "the expression is empty"),
     ] {

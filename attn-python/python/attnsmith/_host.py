@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import importlib.util
 import logging
+import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -26,6 +28,18 @@ def note_slow_compile(kernel: str, seconds: float) -> None:
             seconds,
             kernel,
         )
+
+
+def warn_of_floor_division(expressions: list[str | None], params: list[str]) -> None:
+    """What is left of `kv_pos >= q_pos // 2` without its comment is a valid mask, and not the one that was meant."""
+    for text in filter(None, expressions):
+        names = "|".join([*map(re.escape, params), *re.findall(r"\blet\s+(\w+)", text), "q_len", "kv_len"])
+        # After an operand, a comment that is a divisor alone or goes on with an operator.
+        divisor = rf"[\w)\]][ \t]*//[ \t]*(\(|([\d.]+|{names})[ \t]*($|[^\w\s,:]))"
+        if found := re.search(divisor, text, re.MULTILINE):
+            rest = text[found.start() :].splitlines()[0].partition("//")[2]
+            message = f"`//{rest}` is a comment in an attnsmith expression; divide integers with `/`"
+            warnings.warn(message, SyntaxWarning, stacklevel=4)
 
 
 def pad_channels(tensor: torch.Tensor, dim: int) -> torch.Tensor:

@@ -38,6 +38,9 @@ def warm(
     Returns:
         What `explain` says of each combination, with many queries.
     """
+    for name, values in [("head_dims", head_dims), ("dtypes", dtypes), ("variants", variants)]:
+        if isinstance(values, Mapping) or not isinstance(values, Iterable):
+            raise TypeError(f"`{name}` is {values!r}, but it must be a list; put it in brackets")
     from tqdm import tqdm  # Only this needs it, and it is slow to import.
 
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)

@@ -176,6 +176,8 @@ class PagedCache:
 
 
 def _entries(batch: Mapping[SequenceId, int]) -> list[tuple[SequenceId, int]]:
+    if not isinstance(batch, Mapping):
+        raise TypeError(f"`batch` must be a dict from sequences to their new tokens, not {type(batch).__name__}")
     for tokens in batch.values():
         require_counts(0, tokens=tokens)
     return list(batch.items())
