@@ -12,6 +12,23 @@ use crate::table::Table;
 use crate::{Device, Inputs, Options, Outputs, Result, Workspace};
 
 /// Kernels chosen for one set of options and shapes. It runs any inputs that have those shapes and types.
+///
+/// ```
+/// use attnsmith::{Cpu, Inputs, Kernels, Options, Outputs, Tensor, View, Workspace};
+///
+/// // One plan serves every step of decoding, since a length is data and not a shape.
+/// let cpu = Cpu::new();
+/// let (q, cache) = (View::new(&[0f32], &[1, 1, 1, 1])?, View::new(&[2f32, 4.0, 9.0, 1.0], &[1, 1, 4, 1])?);
+/// let with_len = |len| Ok::<_, attnsmith::Error>(Inputs::new(q, cache, cache).kv_lens(View::new(len, &[1])?));
+/// let plan = Kernels::builtin().plan(&cpu, &Options::new(), &with_len(&[0])?)?;
+/// let mut workspace = Workspace::new(&cpu, plan.workspace_bytes())?;
+/// let mut out = Tensor::<_, f32>::zeros(&cpu, plan.out_shape())?;
+/// for (len, mean) in [(&[2], 3.0), (&[4], 4.0)] {
+///     plan.run(&cpu, &with_len(len)?, Outputs::new(out.view_mut()), &mut workspace)?;
+///     assert_eq!(out.to_vec()?, [mean]);
+/// }
+/// # Ok::<(), attnsmith::Error>(())
+/// ```
 pub struct Plan<D: Device> {
     pub(crate) problem: Problem,
     selection: Selection<D::Kernels>,
@@ -74,7 +91,7 @@ impl<D: Device> Plan<D> {
         unsafe { device.launch(&self.selection.kernels, &self.problem, &call, uses) }
     }
 
-    /// Copies the index arrays to the host, waiting for the device, and names the first bad element.
+    /// Copies the index arrays and FP8 scales to the host, waiting for the device, and names the first bad element.
     ///
     /// A CPU run does this itself. A GPU run can't, so it clamps bad values: it stays in bounds and sets the
     /// [status word](Outputs::status), but its result is unspecified.

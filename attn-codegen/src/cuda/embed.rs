@@ -9,8 +9,7 @@ use proc_macro2::{Literal, TokenStream};
 use quote::{format_ident, quote};
 
 use super::{Kernel, kernels};
-pub use crate::rust::Embedding;
-use crate::rust::Pieces;
+use crate::rust::{Embedding, Pieces};
 
 /// Compiling at build time.
 #[derive(Clone, Copy, Debug)]

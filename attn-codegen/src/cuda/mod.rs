@@ -13,7 +13,7 @@ mod tiling;
 
 use attn_spec::Key;
 use attn_spec::cuda::{Family, Launch, SHARED_SM86};
-pub use embed::{Embedding, Precompile, embed, embed_rows};
+pub use embed::{Precompile, embed, embed_rows};
 pub use packed::{Decode, Latent};
 pub use tiling::{Hopper, Pipeline, Tiling};
 
