@@ -9,6 +9,10 @@ pub const PYTHON_LIBRARIES: [&str; 3] = ["torch==2.11.*", "transformers==5.17.*"
 
 const MATPLOTLIB: &str = "matplotlib==3.11.*";
 
+/// With DOCS_RS no compiler may be looked for, even if architectures are named.
+const WITHOUT_COMPILERS: [(&str, &str); 3] =
+    [("DOCS_RS", "1"), ("ATTN_CUDA_ARCHS", "90a"), ("ATTN_NVRTC", "no-such-library")];
+
 /// By file and not by crate, which also covers the crates outside the workspace.
 pub fn rustfmt() -> Result<()> {
     require_component("rustfmt", "fmt")?;
@@ -20,11 +24,14 @@ pub fn rustfmt() -> Result<()> {
 
 pub fn clippy() -> Result<()> {
     require_component("clippy", "clippy")?;
-    // With DOCS_RS no compiler may be looked for, even if architectures are named.
-    let without_compilers = [("DOCS_RS", "1"), ("ATTN_CUDA_ARCHS", "90a"), ("ATTN_NVRTC", "no-such-library")];
-    run(cargo("clippy --workspace --all-targets --all-features -- --deny warnings").envs(without_compilers))?;
+    run(cargo("clippy --workspace --all-targets --all-features -- --deny warnings").envs(WITHOUT_COMPILERS))?;
+    rustdoc()?;
+    crate::api::check()
+}
+
+pub fn rustdoc() -> Result<()> {
     let mut doc = cargo("doc --no-deps --all-features -p attnsmith -p attn-codegen -p workspace-hack");
-    run(doc.envs(without_compilers).env("RUSTDOCFLAGS", "--deny warnings"))
+    run(doc.envs(WITHOUT_COMPILERS).env("RUSTDOCFLAGS", "--deny warnings"))
 }
 
 pub fn ruff() -> Result<()> {

@@ -1,5 +1,6 @@
 //! The project's checks and chores: `cargo xtask <task>...`.
 
+mod api;
 mod arm;
 mod backends;
 mod bundle;
@@ -29,7 +30,7 @@ const CHECKS: &[Task] = &[
     ("npu", "the Ascend C kernels pass on the model of the chip, and ACL's calls match its header", npu::check),
     ("wheel", "pip builds the wheel, and the Python tests pass where it is installed", wheel::check),
     ("candle", "attn-candle passes clippy and its tests, and generates the tokens of transformers", candle::check),
-    ("clippy", "clippy and rustdoc have no warning, in tests either", lint::clippy),
+    ("clippy", "clippy and rustdoc have no warning, and the public names are those of docs/api.txt", lint::clippy),
     ("package", "a crate outside the workspace builds from the packages and from git", package::check),
     ("mypy", "the Python source is well typed", lint::mypy),
     ("cuda", "NVRTC compiles a sample of the kernels, and no tuned one spills", cuda::check_sample),
@@ -48,6 +49,7 @@ const CHORES: &[Task] = &[
     ("sycl-all", "as `sycl`, with the whole conformance suite and more machine code", sycl::check_all),
     ("sycl-gpu", "the conformance suite and a benchmark, on an Intel GPU", sycl::on_gpu),
     ("bundle", "puts the programs and cases for a GPU machine in .carry/", bundle::write),
+    ("api", "rewrites the list of promised names in docs/api.txt", api::write),
     ("support", "rewrites the key table in docs/support.md", support::write),
 ];
 
