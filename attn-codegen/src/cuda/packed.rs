@@ -15,7 +15,9 @@ pub struct Decode {
     pub warps: u32,
     /// Blocks of keys that a warp has room for.
     pub stages: u32,
-    /// Of one of those.
+    /// Bytes from one row of K to the next, and of V.
+    pub pitches: [u32; 2],
+    /// Of one stage.
     pub stage_bytes: u32,
     /// Past the last one.
     pub spare_bytes: u32,
@@ -59,17 +61,19 @@ fn latent(key: &Key) -> Tiling {
 fn decode(key: &Key) -> Tiling {
     // The queries stay in registers, so wide ones leave fewer for the totals.
     let dims = Tiling::sliced(key.qk_dim, key.v_dim, if key.qk_dim > 256 { 128 } else { 256 });
+    // Whole lines are swizzled. Other rows take an odd number of sectors, which also spreads them over the banks.
     let pitch = |channels: u32| match channels * key.kv_dtype().size() as u32 {
         bytes if bytes % 128 == 0 => bytes,
         bytes => (bytes.div_ceil(32) | 1) * 32,
     };
-    let row = pitch(dims.qk_dim) + if key.storage.latent { 0 } else { pitch(dims.v_dim) };
+    let pitches = [dims.qk_dim, dims.v_dim].map(pitch);
+    let row = pitches[0] + if key.storage.latent { 0 } else { pitches[1] };
     // About 8 KiB a stage. Two of those for each of eight warps keep memory busy, and a third gained nothing on Hopper.
     let keys = if row <= 320 { 32 } else { 16 };
     let stage_bytes = (keys * row + 8 + if key.storage.sparse { 4 * keys } else { 0 }).next_multiple_of(128);
     let spare_bytes = if key.storage.latent { 256 } else { 0 };
     let mut pipelines =
-        [(2, 2), (1, 2)].map(|(warps, stages)| Decode { warps, stages, stage_bytes, spare_bytes }).into_iter();
+        [(2, 2), (1, 2)].map(|(warps, stages)| Decode { warps, stages, pitches, stage_bytes, spare_bytes }).into_iter();
     let pipeline = pipelines.find(|pipeline| pipeline.shared_bytes() <= SHARED_SM86).expect("the last fits at any dim");
     Tiling { rows: 16, keys, pipeline: Pipeline::Decode(pipeline), ..dims }
 }

@@ -7,7 +7,7 @@ use attn_spec::{Arg, DType, Key, Program, dropout, status};
 use serde::Serialize;
 
 use super::expr::{self, Function, Staged};
-use super::packed::Latent;
+use super::packed::{Decode, Latent};
 use super::tiling::{Hopper, Pipeline, Tiling};
 use crate::render::{Struct, render};
 
@@ -190,7 +190,7 @@ impl Context {
             Pipeline::Hopper(hopper) => context.add_hopper(key, program, tiling, hopper),
             Pipeline::Ampere { bands } => context.constants.push(("BANDS", bands)),
             Pipeline::Latent(latent) => context.add_latent(tiling, latent),
-            Pipeline::Decode(decode) => context.constants.push(("STAGES", decode.stages)),
+            Pipeline::Decode(decode) => context.add_decode(decode),
             Pipeline::Simple => {}
         }
         context
@@ -269,6 +269,11 @@ impl Context {
         self.functions.push(expr::predicate("ruled_visible", &rule.ruled));
         self.functions.extend(rule.mapped.as_ref().map(|mapped| expr::predicate("mapped_visible", mapped)));
         (self.has_mapped, self.has_map) = (rule.mapped.is_some(), family.mapped_part(program).is_some());
+    }
+
+    fn add_decode(&mut self, Decode { stages, pitches: [k, v], .. }: Decode) {
+        self.constants.extend([("STAGES", stages), ("K_PITCH", k), ("V_PITCH", v)]);
+        self.constants.push(("MOST_THREADS", cuda::MOST_DECODE_THREADS));
     }
 
     fn add_latent(&mut self, tiling: &Tiling, Latent { stages, held_dim }: Latent) {

@@ -94,6 +94,8 @@ fn mixed_batches(base: &Case) -> Vec<Case> {
     let crowd: Vec<_> = [(260, 260)].into_iter().chain(decoding).chain([(65, 500)]).collect();
     vec![
         base.heads(8, 2).ragged(&[(1, 4100), (200, 333), (0, 0), (17, 1000), (1, 16), (0, 300), (129, 129)]),
+        // Too little prefill for a GPU to be shared with it.
+        base.heads(2, 1).ragged(&[(1, 4100), (17, 17), (2, 2500)]),
         base.heads(2, 1).ragged(&crowd),
         Case { spare_tokens: 140, lse: false, ..base.ragged(&[(1, 300), (1, 0), (1, 17)]) },
         Case { align: Align::TopLeft, ..base.ragged(&[(1, 300), (70, 40), (5, 90)]) },

@@ -41,12 +41,12 @@ pub fn select(cuda: &Cuda, table: &Table, problem: &Problem) -> Result<Selection
     let packed_family = if is_latent { Family::Latent } else { Family::Decode };
     let first = origin.tuned(cuda, if is_tiled { family } else { packed_family }, problem)?;
     let tiled = is_tiled.then(|| Tiled::new(cuda, first.module.clone(), problem)).transpose()?;
-    let mut bytes = tiled.as_ref().map_or(0, |tiled| tiled.scratch.bytes);
     // A table's decode schedules were timed with the GPU to themselves.
     let module = || if is_tiled { origin.load(cuda, packed_family) } else { Ok(first.module.clone()) };
-    let packed = packed_queries.map(|most| Packed::new(cuda, &*module()?, problem, most, bytes, first.split));
+    let packed = packed_queries.map(|most| Packed::new(cuda, &*module()?, problem, most, tiled.as_ref(), first.split));
     let packed = packed.transpose()?;
-    bytes = packed.as_ref().map_or(bytes, |packed| packed.end(problem));
+    let tiled_bytes = tiled.as_ref().map_or(0, |tiled| tiled.scratch.bytes);
+    let mut bytes = packed.as_ref().map_or(tiled_bytes, |packed| packed.end(problem));
 
     let (mut probs, mut mass) = (None, None);
     if problem.return_probs {
@@ -105,14 +105,8 @@ impl Kernels {
         // SAFETY: these are this function's own conditions. A kernel takes as many of the arguments, and as many of
         // the slots, as it declares.
         unsafe {
-            if let Some(tiled) = self.tiled.as_ref().filter(|_| !shape.is_empty()) {
-                let maps = (self.family == Family::Hopper).then(|| TensorMaps::new(tiled, problem, call, &params));
-                let (maps, params) = (maps.transpose()?, tiled.prepare(cuda, problem, call, params)?);
-                let arguments = &mut [pointer(&params), pointer(&call.args), maps.as_ref().map_or(null_mut(), pointer)];
-                tiled.attend(cuda, &params, false, arguments)?;
-            }
-            if let Some(packed) = self.packed.as_ref().filter(|_| !shape.is_empty()) {
-                packed.launch(cuda, problem, call, &params, self.tiled.is_some())?;
+            if !shape.is_empty() {
+                self.attend(cuda, problem, call, &params)?;
             }
             if let Some((probs, launch, Extent { tiles, works: works @ 1.. })) = &self.probs {
                 let params = Params { tiles: *tiles, works: *works, packed_queries: 0, ..params };
@@ -123,5 +117,25 @@ impl Kernels {
             }
         }
         Ok(())
+    }
+
+    /// # Safety
+    /// As for [`launch`](Self::launch), with the call's `params`.
+    unsafe fn attend(&self, cuda: &Cuda, problem: &Problem, call: &Call, params: &Params) -> Result<()> {
+        // SAFETY: these are this function's own conditions. The two main kernels write different rows, and the tiled
+        // one starts early only if it is Hopper's, which awaits the packed one before it ends.
+        unsafe {
+            let Some(tiled) = &self.tiled else {
+                return self.packed.iter().try_for_each(|packed| packed.launch(cuda, problem, call, params, || Ok(())));
+            };
+            let maps = (self.family == Family::Hopper).then(|| TensorMaps::new(tiled, problem, call, params));
+            let (maps, scheduled) = (maps.transpose()?, tiled.prepare(cuda, problem, call, *params)?);
+            let arguments = &mut [pointer(&scheduled), pointer(&call.args), maps.as_ref().map_or(null_mut(), pointer)];
+            let mut attend = |early| tiled.attend(cuda, &scheduled, early, arguments);
+            match &self.packed {
+                Some(packed) => packed.launch(cuda, problem, call, params, || attend(packed.shares)),
+                None => attend(false),
+            }
+        }
     }
 }

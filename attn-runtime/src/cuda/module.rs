@@ -58,13 +58,15 @@ impl Module {
         Ok(Self { name, launch, map, functions: Mutex::default(), image })
     }
 
-    /// The entry point `symbol`, which always takes `shared_bytes` of dynamic shared memory.
+    /// The entry point `symbol`, to be launched with `shared_bytes` of dynamic shared memory.
     ///
     /// With lazy loading this is also what puts it on the GPU, so a plan calls it and a run never has to.
     pub fn function(&self, symbol: &'static CStr, shared_bytes: u32) -> Result<Function> {
         let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, function)) = functions.iter().find(|(known, _)| *known == symbol) {
-            return Ok(function.clone());
+        // The driver's limit only ever rises, so earlier plans stay within it.
+        let covers = |(known, function): &&(_, Function)| *known == symbol && function.shared_bytes >= shared_bytes;
+        if let Some((_, function)) = functions.iter().find(covers) {
+            return Ok(Function { shared_bytes, ..function.clone() });
         }
         let (what, mut handle) = (&format!("loading {}", self.name), null_mut());
         self.image.context.bind_to_thread().during(what)?;

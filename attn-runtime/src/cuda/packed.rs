@@ -2,11 +2,12 @@
 
 use std::ptr::null_mut;
 
-use attn_spec::cuda::{COMBINE_THREADS, Deal, Divisor, Family, Launch, Params, SHORT_QUERIES, entry};
+use attn_spec::cuda::{COMBINE_THREADS, Deal, Divisor, Family, MOST_DECODE_THREADS, Params, SHORT_QUERIES, entry};
 
 use super::Cuda;
 use super::latent::CacheMaps;
 use super::module::{Function, Module, pointer};
+use super::tiled::Tiled;
 use super::tuning::Split;
 use crate::Result;
 use crate::call::Call;
@@ -25,12 +26,20 @@ const MOST_WORKERS: u32 = 8;
 const COMBINE_WARPS: usize = 16;
 /// Of a row that is joined. Each then reads whole sectors.
 const MOST_PARTS: usize = 16;
+/// Keys that leave L2 first push nothing else out, but come 4% slower. On an H100 that pays up to this many times its size.
+const PASSING_L2S: usize = 5;
+/// The multiprocessors, in percent, that decode beside a tiled kernel. They nearly keep memory busy.
+const SHARING_PERCENT: usize = 50;
 
 pub struct Packed {
     pub name: String,
     main: Function,
     combine: Function,
-    launch: Launch,
+    family: Family,
+    /// Of a thread block of `main`.
+    threads: u32,
+    /// Whether the tiled kernel is to run at the same time.
+    pub shares: bool,
     deal: Deal,
     blocks: [u32; 2],
     /// Of the pieces' results, in the workspace.
@@ -39,13 +48,13 @@ pub struct Packed {
 }
 
 impl Packed {
-    /// It serves the sequences with at most `most_queries`, and uses the workspace from `offset` on.
+    /// It serves the sequences with at most `most_queries`, and uses the workspace after that of `tiled`.
     pub fn new(
         cuda: &Cuda,
         module: &Module,
         problem: &Problem,
         most_queries: usize,
-        offset: usize,
+        tiled: Option<&Tiled>,
         split: Split,
     ) -> Result<Self> {
         let (shape, launch) = (&problem.shape, module.launch);
@@ -61,15 +70,22 @@ impl Packed {
 
         let workers_a_block = if launch.family == Family::Decode { launch.threads / 32 } else { 1 };
         let resident = (cuda.shared_bytes + RESERVED_BYTES) / (launch.shared_bytes + RESERVED_BYTES);
-        let workers =
-            (resident * workers_a_block).min(split.workers.unwrap_or(MOST_WORKERS)) * cuda.card.multiprocessors;
+        let resident_workers = (resident * workers_a_block).min(split.workers.unwrap_or(MOST_WORKERS));
+        let workers = (resident_workers * cuda.card.multiprocessors) as usize;
         let most_keys = shape.top_k.map_or(shape.kv_len, |top_k| top_k * problem.index_block);
         let entries = most_entries(problem, longest, span);
         let (overhead, least_quota) = if launch.family == Family::Decode { (2, 2) } else { (4, 6) };
         let least_quota = split.least_blocks.map_or(least_quota, |blocks| blocks as usize);
         let most_cost =
             most_blocks(problem, most_keys.div_ceil(keys), entries, longest.div_ceil(span)) + entries * overhead;
-        let teams = (workers as usize / members).min(most_cost / least_quota).max(1);
+        let teams = (workers / members).min(most_cost / least_quota).max(1);
+        // Decoding is bound by memory and prefill by the tensor cores, so they gain from running at once. The workers
+        // are then gathered on whole multiprocessors, which leaves others whole for the tiled kernel.
+        let shares = tiled.is_some_and(|tiled| tiled.scratch.persistent) && cuda.card.starts_early();
+        let merged = if shares { (resident_workers.min(MOST_DECODE_THREADS / 32) / workers_a_block).max(1) } else { 1 };
+        let sharing_teams = if shares { (workers * SHARING_PERCENT / 100 / members).clamp(1, teams) } else { teams };
+        let channels = shape.qk_dim + if problem.key.storage.latent { 0 } else { shape.v_dim };
+        let block_bytes = keys * shape.kv_heads * channels * problem.key.kv_dtype().size();
 
         let invariant_rows = (most_keys.div_ceil(INVARIANT_KEYS) * longest).min(INVARIANT_ROWS);
         let (owners, queries, slots) = if problem.invariant {
@@ -85,8 +101,10 @@ impl Packed {
         let warps = (owner_rows << part_bits).min(most_warps);
         let splits = if problem.invariant { most_keys > INVARIANT_KEYS } else { teams > 1 };
         let combining = if splits { owners * warps * 32 } else { 0 };
-        let blocks =
-            [(teams * members).div_ceil(workers_a_block as usize), combining.div_ceil(COMBINE_THREADS as usize)];
+        let blocks = [
+            (teams * members).div_ceil((merged * workers_a_block) as usize),
+            combining.div_ceil(COMBINE_THREADS as usize),
+        ];
         if most_cost.max(teams * members).max(combining / 32) > 1 << 30 {
             fail!(Unsupported, "the call has more than 2^30 blocks of {keys} keys to read; split its batch");
         }
@@ -97,6 +115,7 @@ impl Packed {
             tiles: Divisor::new(tiles),
             members: Divisor::new(members),
             teams: Divisor::new(teams),
+            sharing_teams: Divisor::new(sharing_teams),
             overhead: overhead as u32,
             invariant_rows: if problem.invariant { invariant_rows.max(1) as u32 } else { 0 },
             invariant_most_rows: INVARIANT_ROWS as u32,
@@ -105,16 +124,20 @@ impl Packed {
             combine_warps: Divisor::new(warps),
             part_bits,
             least_quota: least_quota as u32,
+            passing_blocks: (PASSING_L2S * cuda.card.l2_bytes as usize / block_bytes.max(1)) as u32,
+            beside_tiled: tiled.is_some().into(),
             ..Deal::default()
         };
         Ok(Self {
             name: module.name.clone(),
-            main: module.function(entry::MAIN, launch.shared_bytes)?,
+            main: module.function(entry::MAIN, merged * launch.shared_bytes)?,
             combine: module.function(entry::COMBINE, 0)?,
-            launch,
+            family: launch.family,
+            threads: merged * launch.threads,
+            shares,
             deal,
             blocks: blocks.map(|blocks| blocks as u32),
-            offset: offset.next_multiple_of(64),
+            offset: tiled.map_or(0, |tiled| tiled.scratch.bytes).next_multiple_of(64),
             rows: if splits { slots * shape.q_heads } else { 0 },
         })
     }
@@ -124,7 +147,7 @@ impl Packed {
         self.offset + self.rows * (problem.shape.v_dim + 2) * size_of::<f32>()
     }
 
-    /// `follows` says that the last kernel enqueued serves this call's other sequences, so that the two may overlap.
+    /// Enqueues the main kernel, then whatever `beside` does, then the kernel that joins the pieces.
     ///
     /// # Safety
     /// As for `Backend::launch`. The context must be current, and `params` those of the call.
@@ -134,24 +157,21 @@ impl Packed {
         problem: &Problem,
         call: &Call,
         params: &Params,
-        follows: bool,
+        beside: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         self.main.require_context(&cuda.stream)?;
         let totals = if self.rows > 0 { (call.workspace + self.offset) as u64 } else { 0 };
         let sums = totals + (self.rows * params.v_dim as usize * size_of::<f32>()) as u64;
-        let deal = Deal { totals, sums, follows: follows.into(), ..self.deal };
-        let maps = (self.launch.family == Family::Latent).then(|| CacheMaps::new(problem, params)).transpose()?;
+        let deal = Deal { totals, sums, ..self.deal };
+        let maps = (self.family == Family::Latent).then(|| CacheMaps::new(problem, params)).transpose()?;
         let arguments =
             &mut [pointer(params), pointer(&call.args), pointer(&deal), maps.as_ref().map_or(null_mut(), pointer)];
         let [main, combine] = self.blocks;
-        // SAFETY: as in `Tiled::prepare`. Both kernels await the one before them, and of what that writes the first
-        // touches nothing.
+        // SAFETY: as in `Tiled::prepare`. The second kernel awaits the one before it, which is the first or has
+        // awaited that.
         unsafe {
-            if follows {
-                self.main.launch_early(cuda, [main, self.launch.threads], arguments)?;
-            } else {
-                self.main.launch(&cuda.stream, [main, self.launch.threads], arguments)?;
-            }
+            self.main.launch(&cuda.stream, [main, self.threads], arguments)?;
+            beside()?;
             if combine > 0 { self.combine.launch_early(cuda, [combine, COMBINE_THREADS], arguments) } else { Ok(()) }
         }
     }

@@ -36,6 +36,8 @@ pub const PREPARE_THREADS: u32 = 256;
 pub const MAP_THREADS: u32 = 256;
 /// Threads of a block of [`entry::COMBINE`].
 pub const COMBINE_THREADS: u32 = 128;
+/// Of a thread block of [`Family::Decode`], which may be launched as large as several.
+pub const MOST_DECODE_THREADS: u32 = 256;
 /// Up to this many queries, a sequence's keys are read less often with its heads packed than with a tile for each.
 pub const SHORT_QUERIES: usize = 16;
 /// Channels in a 128-byte panel of shared memory, which is also the width of a TMA box.

@@ -128,6 +128,8 @@ shared_structs! {
         /// Workers of a team: one for each key head, tile and slice.
         members: Divisor,
         teams: Divisor,
+        /// Those that work if the tiled kernel has enough to do on the other multiprocessors.
+        sharing_teams: Divisor,
         overhead: u32,
         /// Not 0 in the invariant mode, where a sequence is cut by its own length: the room for its pieces' queries.
         invariant_rows: u32,
@@ -143,8 +145,10 @@ shared_structs! {
         part_bits: u32,
         /// A shorter stretch isn't worth a piece.
         least_quota: u32,
-        /// Whether the tiled kernel runs before, and so clears the rows outside all sequences.
-        follows: u32,
+        /// With fewer blocks than this in all, the keys are marked to leave L2 first.
+        passing_blocks: u32,
+        /// Whether a tiled kernel runs too, whose preparation clears the rows outside all sequences.
+        beside_tiled: u32,
         /// So that the struct has no padding.
         unused: u32,
     }
