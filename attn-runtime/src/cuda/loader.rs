@@ -68,7 +68,7 @@ impl Card {
             return Ok(cubin.into());
         }
         let (name, arch, cache) = (&*code.name, &*self.arch(), Cache::of_user());
-        let compiler = (!is_compiling_forbidden()).then(|| Compiler::load_for_driver(self.driver));
+        let compiler = (may_compile && !is_compiling_forbidden()).then(|| Compiler::load_for_driver(self.driver));
         let version = compiler.iter().flatten().next().map(|compiler| compiler.version());
         if let Some(cubin) =
             cache.as_ref().and_then(|cache| cache.read([name, &code.source, arch], version, self.driver))

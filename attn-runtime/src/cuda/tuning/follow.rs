@@ -31,7 +31,7 @@ impl Origin<'_> {
         }
         let load = || Ok(self.load_classes(cuda, family).into());
         let by_class = cuda.tables.loaded.get_or_make((self.key().clone(), family, cuda.shared_bytes), load)?;
-        let class = class(cuda, family, problem);
+        let class = class(family, problem, cuda.card.multiprocessors);
         match by_class.iter().find(|(its, _)| Some(*its) == class) {
             Some((_, tuned)) => Ok(tuned.clone()),
             None => self.load(cuda, family).map(Tuned::from),
@@ -76,7 +76,7 @@ fn split(Schedule { workers, least_blocks, .. }: Schedule) -> Split {
 }
 
 /// A class depends on the batch and a schedule decides the order of sums, so the invariant mode has none.
-fn class(cuda: &Cuda, family: Family, problem: &Problem) -> Option<Class> {
+fn class(family: Family, problem: &Problem, multiprocessors: u32) -> Option<Class> {
     let (shape, sequences) = (&problem.shape, problem.shape.batch.max(1));
     let shares_keys = shape.is_ragged() && shape.paging.is_none();
     let keys = if shares_keys { shape.kv_len / sequences } else { shape.kv_len };
@@ -89,7 +89,50 @@ fn class(cuda: &Cuda, family: Family, problem: &Problem) -> Option<Class> {
         Some(Class::of_decode(product(&[sequences, shape.kv_heads, keys, row_bytes])))
     } else {
         let queries = product(&[if shape.is_ragged() { 1 } else { sequences }, shape.q_heads, shape.q_len]);
-        Class::of_tiled(queries, keys, cuda.card.multiprocessors)
+        Class::of_tiled(queries, keys, multiprocessors)
     };
     class.filter(|_| !problem.invariant)
+}
+
+#[cfg(test)]
+mod tests {
+    use attn_spec::Layout;
+    use half::bf16;
+
+    use super::*;
+    use crate::{Cpu, Inputs, Options, View};
+
+    /// Of rows with 64 channels, which are all the same memory.
+    fn rows(shape: &[usize]) -> View<'static, Cpu, bf16> {
+        let strides = [&vec![0; shape.len()][..], &[1]].concat();
+        View::new(&[bf16::ZERO; 64], &[64]).unwrap().restride(0, &[shape, &[64]].concat(), &strides).unwrap()
+    }
+
+    #[test]
+    fn a_class_follows_the_keys_that_a_query_can_reach() {
+        let class = |family, options: Options, inputs: &Inputs<'_, Cpu>| {
+            super::class(family, &Problem::new(&options, inputs, false).unwrap(), 132)
+        };
+        let dense = Inputs::new(rows(&[1, 4, 9000]), rows(&[1, 2, 9000]), rows(&[1, 2, 9000]));
+        let tiled = |options| class(Family::Hopper, options, &dense);
+        let window = Options::new().window_left(2000);
+        assert_eq!([tiled(Options::new()), tiled(window.clone())], [Some(Class::Long); 2]);
+        assert_eq!(tiled(window.clone().causal(true)), Some(Class::Short));
+        assert_eq!(tiled(window.window_right(2000)), Some(Class::Medium));
+        assert_eq!(tiled(Options::new().invariant(true)), None);
+
+        let offsets = View::new(&[0; 4], &[4]).unwrap();
+        let ragged = |heads| {
+            let inputs = Inputs::new(rows(&[9000, heads]), rows(&[9000, 1]), rows(&[9000, 1]));
+            class(Family::Ampere, Options::new().layout(Layout::Tnd), &inputs.offsets(offsets, offsets))
+        };
+        assert_eq!([ragged(4), ragged(3)], [Some(Class::Medium), None]);
+
+        // Two sequences with room for two pages each, of a far larger cache.
+        let (pages, table) = (rows(&[100_000, 4096, 8]), View::new(&[0; 4], &[2, 2]).unwrap());
+        let step =
+            Inputs::new(rows(&[2, 8, 1]), pages, pages).page_table(table).kv_lens(View::new(&[0; 2], &[2]).unwrap());
+        assert_eq!(class(Family::Decode, Options::new(), &step), Some(Class::Large));
+        assert_eq!(class(Family::Decode, Options::new().invariant(true), &step), None);
+    }
 }

@@ -95,3 +95,19 @@ fn named_path() -> Option<PathBuf> {
 fn is_absent(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
 }
+
+#[test]
+fn the_first_legal_entry_counts_and_an_empty_one_means_the_default() {
+    use attn_spec::cuda::{Family, SHARED_SM90};
+    let table = |name: &str, entries| {
+        let text = format!("version = 1\ngpu = 'A'\n[decode.d64]\n{entries}");
+        (name.to_owned(), TuningTable::parse(&text).unwrap())
+    };
+    let users = table("mine", "small = { stages = 3 }\nlarge = { stages = 99 }\nhuge = {}");
+    let tables = Tables::new(vec![users, table("theirs", "small.stages = 4\nlarge.stages = 4\nhuge.stages = 4")]);
+    let key = |dim| Key::new(attn_spec::DType::F16, dim, dim, Default::default());
+    let choices = tables.choices(&Space::new(&key(64), Family::Decode, SHARED_SM90).unwrap());
+    let notes: Vec<String> = choices.into_iter().map(|choice| choice.note).collect();
+    assert_eq!(notes, ["mine chose stages=3 for small calls", "theirs chose stages=4 for large calls"]);
+    assert!(tables.mention(&key(56)) && !tables.mention(&key(128)));
+}
