@@ -32,10 +32,8 @@ impl<'a> Job<'a> {
         for (name, scales) in ["k_scale", "v_scale"].into_iter().zip(call.kv_scales.iter().flatten()) {
             let first = std::ptr::with_exposed_provenance::<f32>(scales.address);
             // SAFETY: the call has a scale for each key head, or one with a stride of 0.
-            check_scales(
-                name,
-                (0..problem.shape.kv_heads).map(|head| unsafe { first.add(head * scales.head).read() }),
-            )?;
+            let scale = |head: usize| unsafe { first.add(head * scales.head).read() };
+            check_scales(name, (0..problem.shape.kv_heads).map(scale))?;
         }
         let padding = problem.program.slots.iter().position(|slot| slot.builtin == Some(Builtin::KeyPadding));
         Ok(Self { problem, call, indices, padding })

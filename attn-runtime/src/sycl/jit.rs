@@ -16,7 +16,10 @@ use crate::loading::{OncePerKey, is_compiling_forbidden};
 use crate::table::Table;
 use crate::{Error, ErrorKind, Result};
 
-static GENERATED: LazyLock<OncePerKey<(Key, Family), Arc<Mutex<Kernel>>>> = LazyLock::new(OncePerKey::default);
+/// Its lock is held while it is compiled, so threads that want it wait for one compilation.
+type Generated = Arc<Mutex<Kernel>>;
+
+static GENERATED: LazyLock<OncePerKey<(Key, Family), Generated>> = LazyLock::new(OncePerKey::default);
 
 impl Card {
     pub(super) fn generate(&self, _: &Table, key: &Key, family: Family) -> Result<Module> {
@@ -26,7 +29,6 @@ impl Card {
         }
         let generate = || Ok(Arc::new(Mutex::new(Kernel::new(key, family).expect("the family serves the key"))));
         let generated = GENERATED.get_or_make((key.clone(), family), generate)?;
-        // Threads that want this kernel wait for one compilation.
         let code = &*generated.lock().unwrap_or_else(PoisonError::into_inner);
         self.require_room(&code.name, code.launch)?;
         let kernel = self.kernel(&code.symbol, || {
