@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple};
 
 use crate::error::invalid;
-use crate::torch::{Place, Tensor, unknown_type};
+use crate::tensor::{Place, Tensor, unknown_type};
 
 /// The arguments that have not been read yet.
 pub struct Arguments<'py> {

@@ -8,7 +8,7 @@ use crate::error::raise;
 use crate::plans::with_plan;
 use crate::request::Request;
 use crate::scratch::with_workspace;
-use crate::torch::Tensor;
+use crate::tensor::Tensor;
 use crate::work::{Results, Work};
 
 /// A call, its results and their gradients.

@@ -10,7 +10,7 @@ use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
-use crate::torch::{Dims, Place};
+use crate::tensor::{Dims, Place};
 
 /// The start of `DLPackExchangeAPI`, which is fixed within a major version.
 #[repr(C)]

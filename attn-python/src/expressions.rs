@@ -13,7 +13,7 @@ use pyo3::types::{PyBool, PyFloat, PyInt};
 
 use crate::arguments::Arguments;
 use crate::error::invalid;
-use crate::torch::{Tensor, unknown_type};
+use crate::tensor::{Tensor, unknown_type};
 
 /// A parameter, whose type is that of its value.
 pub struct Param<'py> {

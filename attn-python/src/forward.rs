@@ -7,7 +7,7 @@ use crate::error::raise;
 use crate::plans::with_plan;
 use crate::request::Request;
 use crate::scratch::with_workspace;
-use crate::torch::Tensor;
+use crate::tensor::Tensor;
 use crate::work::{Results, Work};
 
 /// It returns the output, and then the LSE, the weights and the keys' mass as far as they are asked for.

@@ -17,6 +17,7 @@ mod plans;
 mod request;
 mod scratch;
 mod steps;
+mod tensor;
 mod torch;
 mod work;
 #[cfg(feature = "sycl")]

@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 
 use crate::error::raise;
 use crate::request::{Request, TENSORS};
-use crate::torch::{Dims, Place};
+use crate::tensor::{Dims, Place};
 
 const KEPT: usize = 16;
 const SLOW: Duration = Duration::from_secs(1);

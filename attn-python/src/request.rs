@@ -8,7 +8,7 @@ use crate::arguments::Arguments;
 use crate::error::invalid;
 use crate::expressions::{self, Param, Value};
 use crate::options::Choices;
-use crate::torch::{Place, Tensor};
+use crate::tensor::{Place, Tensor};
 
 /// The most tensors that a plan depends on.
 pub const TENSORS: usize = 17;

@@ -7,7 +7,7 @@ use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 
 use crate::error::raise;
-use crate::torch::{Place, Tensor};
+use crate::tensor::{Place, Tensor};
 
 /// What a workspace is aligned to. torch's allocators give at least this on a GPU, but a user's own need not.
 const ALIGN: usize = 256;

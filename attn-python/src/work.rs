@@ -3,7 +3,7 @@
 use attnsmith::Device;
 use pyo3::prelude::*;
 
-use crate::torch::{Place, Tensor};
+use crate::tensor::{Place, Tensor};
 
 /// The tensors that an op returns.
 pub type Results<'py> = Vec<Bound<'py, PyAny>>;

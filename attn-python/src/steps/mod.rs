@@ -15,7 +15,7 @@ use runner::Runner;
 use crate::arguments::Arguments;
 use crate::error::invalid;
 use crate::plans::compile;
-use crate::torch::{Place, Tensor};
+use crate::tensor::{Place, Tensor};
 use crate::work::{Results, Work};
 
 /// A step's name and its arguments, of which the first is a tensor.

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use super::runner::Runner;
 use crate::arguments::Arguments;
 use crate::error::invalid;
-use crate::torch::{Tensor, unknown_type};
+use crate::tensor::{Tensor, unknown_type};
 
 /// The tensors of a [`Rope`].
 pub struct Angles<'py> {

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use super::parts::{Angles, Matrix, Slots};
 use crate::arguments::Arguments;
 use crate::error::{invalid, raise};
-use crate::torch::Tensor;
+use crate::tensor::Tensor;
 
 /// Runs steps on the device that holds their tensors, and on a GPU on torch's current stream.
 pub struct Runner<D> {
