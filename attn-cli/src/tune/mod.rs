@@ -11,6 +11,7 @@ mod trial;
 mod verdict;
 mod worker;
 
+use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::Command;
@@ -168,7 +169,7 @@ impl Tune {
             let mut failed = 0;
             for &job in std::iter::from_fn(|| waiting.lock().ok()?.next()) {
                 match self.tune(workshop, store, job) {
-                    Ok(report) => workshop.bar.suspend(|| anyhow::Ok(say!("{report}")))?,
+                    Ok(report) => workshop.bar.suspend(|| writeln!(std::io::stdout(), "{report}"))?,
                     Err(error) => {
                         workshop.remark(&format!("error: `{}`: {error:#}", workshop.keys[job.key]));
                         failed += 1;

@@ -36,7 +36,7 @@ impl Class {
     pub fn of_tiled(queries: usize, keys: usize, multiprocessors: u32) -> Option<Self> {
         (queries >= 256 * multiprocessors as usize).then_some(match keys {
             ..=2048 => Self::Short,
-            ..=8192 => Self::Medium,
+            2049..=8192 => Self::Medium,
             _ => Self::Long,
         })
     }
@@ -45,7 +45,7 @@ impl Class {
     pub fn of_decode(bytes: usize) -> Self {
         match bytes.div_ceil(1 << 20) {
             ..=16 => Self::Small,
-            ..=256 => Self::Large,
+            17..=256 => Self::Large,
             _ => Self::Huge,
         }
     }
