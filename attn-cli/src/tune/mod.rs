@@ -38,7 +38,7 @@ use crate::device::Target;
 use crate::mock::params;
 
 /// Enough that some compile while one has the GPU.
-const JOBS_AT_ONCE: usize = 3;
+const JOBS_AT_ONCE: usize = 4;
 /// Set for the worker, which has the same command line as its parent.
 const WORKER: &str = "ATTN_TUNE_WORKER";
 

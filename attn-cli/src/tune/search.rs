@@ -28,8 +28,8 @@ pub trait Bench {
     /// Those that compile without spilling, end, and give the right result.
     fn vet(&mut self, schedules: &[Schedule]) -> Result<Vec<Schedule>>;
 
-    /// Whether a vetted schedule is also sound for the other 16-bit type, which will share its entry.
-    fn vet_other_type(&mut self, schedule: Schedule) -> Result<bool>;
+    /// Those that are also sound in the other 16-bit type, which will share their entries.
+    fn vet_other_type(&mut self, schedules: &[Schedule]) -> Vec<Schedule>;
 
     /// On each of the class's calls. The default comes first.
     fn time(&mut self, class: Class, schedules: &[Schedule], effort: Effort) -> Result<Vec<Timings>>;
@@ -57,9 +57,13 @@ impl Standing {
         self.rank.sort_by(|a, b| b.1.total_cmp(&a.1));
         let gain = |schedule| self.rank.iter().find(|it| it.0 == schedule).map(|it| it.1);
         for step in moves {
-            if let Some((before, after)) = gain(step.base).zip(gain(step.result)) {
-                self.gains.insert(step.to, after - before);
-                self.gains.entry(step.from).or_insert(before - after);
+            match gain(step.base).zip(gain(step.result)) {
+                Some((before, after)) => {
+                    self.gains.insert(step.to, after - before);
+                    self.gains.entry(step.from).or_insert(before - after);
+                }
+                // It was dropped, and the setting may well be why.
+                None => _ = self.gains.entry(step.to).or_insert(HOPELESS),
             }
         }
     }
@@ -77,12 +81,21 @@ pub fn search(space: &Space, seeds: &[Schedule], budget: usize, bench: &mut impl
         let moves = fill(&mut batch, BATCH.min(budget - tried), &standings, &mut frontier);
         tried += batch.len();
         let field = [vec![space.default], bench.vet(&std::mem::take(&mut batch))?].concat();
-        for standing in standings.iter_mut().filter(|_| field.len() > 1) {
+        for standing in &mut standings {
             standing.record(&field, &bench.time(standing.class, &field, Effort::Glance)?, &moves);
         }
     }
-    let decide = |it: &Standing| Ok((it.class, run_final(space, it.class, &it.rank, bench)?));
-    Ok(Outcome { legal: frontier.legal(), tried, winners: standings.iter().map(decide).collect::<Result<_>>()? })
+    let mut podiums = standings.iter().map(|it| run_final(space, it, bench)).collect::<Result<Vec<_>>>()?;
+    loop {
+        let firsts: Vec<_> = podiums.iter().filter_map(|podium| Some(podium.first()?.0)).collect();
+        let sound = bench.vet_other_type(&firsts);
+        if sound == firsts {
+            break;
+        }
+        podiums.iter_mut().for_each(|podium| podium.retain(|(it, _)| sound.contains(it) || !firsts.contains(it)));
+    }
+    let winners = standings.iter().zip(podiums).map(|(it, podium)| (it.class, podium.first().copied())).collect();
+    Ok(Outcome { legal: frontier.legal(), tried, winners })
 }
 
 /// The classes take turns to add a move from their fastest schedule. There must be enough untried ones.
@@ -98,24 +111,17 @@ fn fill(batch: &mut Vec<Schedule>, size: usize, standings: &[Standing], frontier
     made
 }
 
+/// The schedules that clearly beat the default, from the fastest on, with their speed-ups.
+///
 /// The first look chose the finalists, and so flatters them. Only fresh timings decide.
-fn run_final(
-    space: &Space,
-    class: Class,
-    rank: &[(Schedule, f64)],
-    bench: &mut impl Bench,
-) -> Result<Option<(Schedule, f64)>> {
-    let hopeful = rank.iter().filter(|&&(schedule, gain)| schedule != space.default && gain > HOPELESS);
+fn run_final(space: &Space, standing: &Standing, bench: &mut impl Bench) -> Result<Vec<(Schedule, f64)>> {
+    let hopeful = standing.rank.iter().filter(|&&(schedule, gain)| schedule != space.default && gain > HOPELESS);
     let field: Vec<_> = [space.default].into_iter().chain(hopeful.take(FINALISTS).map(|it| it.0)).collect();
-    let timings = if field.len() > 1 { bench.time(class, &field, Effort::Final)? } else { Vec::new() };
-    let mut gains: Vec<_> = (1..field.len()).map(|at| (field[at], Gain::of(&timings, at))).collect();
-    gains.sort_by(|a, b| b.1.typical.total_cmp(&a.1.typical));
-    for (schedule, gain) in gains {
-        if gain.is_clear() && bench.vet_other_type(schedule)? {
-            return Ok(Some((schedule, gain.typical.exp())));
-        }
-    }
-    Ok(None)
+    let timings = if field.len() > 1 { bench.time(standing.class, &field, Effort::Final)? } else { Vec::new() };
+    let gains = (1..field.len()).map(|at| (field[at], Gain::of(&timings, at)));
+    let mut clear: Vec<_> = gains.filter(|it| it.1.is_clear()).map(|(it, gain)| (it, gain.typical.exp())).collect();
+    clear.sort_by(|a, b| b.1.total_cmp(&a.1));
+    Ok(clear)
 }
 
 #[cfg(test)]
@@ -131,7 +137,7 @@ mod tests {
     struct Model<F> {
         time: F,
         is_sound: fn(&Schedule) -> bool,
-        is_sound_in_both_types: bool,
+        is_sound_in_both_types: fn(&Schedule) -> bool,
         vetted: Vec<Schedule>,
     }
 
@@ -141,8 +147,8 @@ mod tests {
             Ok(schedules.iter().copied().filter(self.is_sound).collect())
         }
 
-        fn vet_other_type(&mut self, _: Schedule) -> Result<bool> {
-            Ok(self.is_sound_in_both_types)
+        fn vet_other_type(&mut self, schedules: &[Schedule]) -> Vec<Schedule> {
+            schedules.iter().copied().filter(self.is_sound_in_both_types).collect()
         }
 
         fn time(&mut self, class: Class, schedules: &[Schedule], _: Effort) -> Result<Vec<Timings>> {
@@ -152,7 +158,7 @@ mod tests {
     }
 
     fn model<F: Fn(Class, &Schedule) -> f64>(time: F) -> Model<F> {
-        Model { time, is_sound: |_| true, is_sound_in_both_types: true, vetted: Vec::new() }
+        Model { time, is_sound: |_| true, is_sound_in_both_types: |_| true, vetted: Vec::new() }
     }
 
     fn space(family: Family) -> Space {
@@ -205,7 +211,10 @@ mod tests {
         let mut bench = Model { is_sound: |it| it.tiling.keys <= 64, ..model(time) };
         let outcome = search(&space, &[], 100, &mut bench).unwrap();
         assert!(chosen(&outcome).iter().all(|it| it.unwrap().tiling.keys == 64));
-        let mut bench = Model { is_sound_in_both_types: false, ..model(time) };
+        let mut bench = Model { is_sound_in_both_types: |it| it.tiling.keys < 128, ..model(time) };
+        let outcome = search(&space, &[], 100, &mut bench).unwrap();
+        assert!(chosen(&outcome).iter().all(|it| it.unwrap().tiling.keys == 96));
+        let mut bench = Model { is_sound_in_both_types: |_| false, ..model(time) };
         assert_eq!(chosen(&search(&space, &[], 100, &mut bench).unwrap()), [None; 3]);
     }
 }

@@ -150,18 +150,21 @@ impl Bench for Trial<'_> {
         Ok(checked.filter(|&schedule| subject.is_sound(schedule, classes, &mut self.dropped)).collect())
     }
 
-    fn vet_other_type(&mut self, schedule: Schedule) -> Result<bool> {
-        if self.other.space.resolve(&self.own.space.settings(schedule)) != Ok(schedule) {
-            return Ok(false);
+    fn vet_other_type(&mut self, schedules: &[Schedule]) -> Vec<Schedule> {
+        let is_legal =
+            |&schedule: &Schedule| self.other.space.resolve(&self.own.space.settings(schedule)) == Ok(schedule);
+        let mut sound: Vec<_> = schedules.iter().copied().filter(is_legal).collect();
+        if !sound.is_empty() {
+            self.other.build(&sound);
         }
-        self.other.build(&[schedule]);
-        Ok(self.other.is_sound(schedule, &[], &mut self.dropped))
+        sound.retain(|&schedule| self.other.is_sound(schedule, &[], &mut self.dropped));
+        sound
     }
 
     fn time(&mut self, class: Class, schedules: &[Schedule], effort: Effort) -> Result<Vec<Timings>> {
         let Subject { workshop, job, space, .. } = &self.own;
         // A turn of the final is long enough for a schedule's own power to show in the clock.
-        let (rounds, turn_seconds) = if effort == Effort::Final { (8, 8e-3) } else { (3, 0.5e-3) };
+        let (rounds, turn_seconds) = if effort == Effort::Final { (8, 8e-3) } else { (4, 0.5e-3) };
         let time = |sizes| {
             let schedules = schedules.iter().map(|&schedule| space.settings(schedule).0).collect();
             workshop.ask(&Request::Time { job: *job, schedules, sizes, rounds, turn_seconds }, 10 * workshop.patience)

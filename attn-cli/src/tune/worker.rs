@@ -31,7 +31,7 @@ pub enum Request {
     Describe,
     /// Compares a schedule's result with the reference kernel's, and then runs it once on each of the `larger` calls.
     Check { job: Job, schedule: Numbers, sizes: Sizes, larger: Vec<Sizes> },
-    /// Its reply is [`Timings`].
+    /// Its reply is [`Timings`]. The rounds are even in number.
     Time { job: Job, schedules: Vec<Numbers>, sizes: Sizes, rounds: usize, turn_seconds: f64 },
 }
 
@@ -136,7 +136,8 @@ impl Runner<'_> {
         Ok(self.out.to_bytes()?)
     }
 
-    /// The clock follows the power drawn, so the plans take turns, and each round starts with another.
+    /// The clock follows the power drawn, so the plans take turns. Every other round is the one before in reverse,
+    /// which cancels a steady drift, and each such pair starts with another plan.
     ///
     /// Everything is enqueued before anything is read, so that the GPU never waits for the host.
     fn time(mut self, rounds: usize, turn_seconds: f64) -> Result<Timings> {
@@ -151,7 +152,8 @@ impl Runner<'_> {
         let (first, second) = (enqueue(0)?.1, enqueue(0)?.1);
         let runs = (turn_seconds * 1e3 / f64::from(first.elapsed_ms(&second)?)).round().clamp(1.0, 30.0) as usize;
         let mut marks: Vec<Vec<Vec<_>>> = (0..plans).map(|_| Vec::new()).collect();
-        for plan in (0..rounds).flat_map(|round| (round..round + plans).map(|turn| turn % plans)) {
+        let pair = |first: usize| (first..first + plans).chain((first..first + plans).rev());
+        for plan in (0..rounds / 2).flat_map(pair).map(|turn| turn % plans) {
             marks[plan].push((0..runs).map(|_| enqueue(plan)).collect::<Result<_>>()?);
         }
         let of_turn = |turn: &Vec<_>| {

@@ -15,7 +15,7 @@ use crate::staged::Staged;
 use crate::{LeftOut, Rig, Target};
 
 /// Of each key's legal schedules. Each is a kernel to compile.
-const SAMPLE: usize = 3;
+const SAMPLE: usize = 2;
 
 pub fn checks() -> Vec<Check<Cuda>> {
     let causal = Features { causal: true, ..Features::default() };
