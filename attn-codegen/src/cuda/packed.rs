@@ -70,7 +70,7 @@ fn decode(key: &Key) -> Tiling {
     let row = pitches[0] + if key.storage.latent { 0 } else { pitches[1] };
     // About 8 KiB a stage. Two of those for each of eight warps keep memory busy, and a third gained nothing on Hopper.
     let keys = if row <= 320 { 32 } else { 16 };
-    let stage_bytes = (keys * row + 8 + if key.storage.sparse { 4 * keys } else { 0 }).next_multiple_of(128);
+    let stage_bytes = (keys * row + 12 + if key.storage.sparse { 4 * keys } else { 0 }).next_multiple_of(128);
     let spare_bytes = if key.storage.latent { 256 } else { 0 };
     let mut pipelines =
         [(2, 2), (1, 2)].map(|(warps, stages)| Decode { warps, stages, pitches, stage_bytes, spare_bytes }).into_iter();

@@ -29,7 +29,7 @@ const MOST_PARTS: usize = 16;
 /// Keys that leave L2 first push nothing else out, but come 4% slower. On an H100 that pays up to this many times its size.
 const PASSING_L2S: usize = 5;
 /// The multiprocessors, in percent, that decode beside a tiled kernel. They nearly keep memory busy.
-const SHARING_PERCENT: usize = 50;
+const SHARING_PERCENT: usize = 40;
 
 pub struct Packed {
     pub name: String,
