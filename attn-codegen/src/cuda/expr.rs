@@ -53,6 +53,21 @@ impl Staged {
         Some(Function { name: "staged_box", returns: "void", extra: ", int* corner", lines })
     }
 
+    /// If the score adds the bias last, and is `-inf` wherever that is, the function that gives the bare sum.
+    pub fn sum(&self, expr: &Expr) -> Option<Function> {
+        let (nodes, bias) = (expr.nodes(), self.bias.node);
+        let Node::Select(hidden, lowest, sum) = nodes[expr.root()] else { return None };
+        let joins =
+            |id: Id, op, one| matches!(nodes[id], Node::Binary(found, a, b) if found == op && [a, b].contains(&one));
+        let is_lowest = nodes[lowest] == Node::Float(f32::NEG_INFINITY.to_bits());
+        let hides = is_lowest && joins(hidden, BinaryOp::Eq, bias) && joins(hidden, BinaryOp::Eq, lowest);
+        (hides && joins(sum, BinaryOp::Add, bias)).then(|| {
+            let whole = score(expr, Some(self));
+            let lines = whole.lines[..=sum].iter().cloned().chain([format!("return v{sum};")]).collect();
+            Function { name: "sum_of", lines, ..whole }
+        })
+    }
+
     /// The lines before the load that don't depend on the key.
     fn indices(&self, score: &Expr) -> Vec<String> {
         let before = score.variation().into_iter().take(self.bias.node).enumerate();

@@ -109,6 +109,8 @@ pub(super) struct Context {
     optimistic: bool,
     /// Whether the staged load passes through shared memory.
     boxed_bias: bool,
+    /// Whether there is `sum_of`, which most blocks can use for the score.
+    hides_by_bias: bool,
     stages_out: bool,
     clustered: bool,
 }
@@ -286,21 +288,23 @@ impl Context {
 
     fn add_hopper(&mut self, key: &Key, program: &Program, tiling: &Tiling, hopper: Hopper) {
         let Hopper { stages: [q, k, v], part_dim, sides, held_dim, early_keys, take_turns, optimistic, .. } = hopper;
-        assert!(!(optimistic && self.has_score), "scores that a variant changes can jump too often for optimism");
         let consumers = sides * tiling.rows / 64;
         self.constants.extend([("CONSUMERS", consumers), ("Q_STAGES", q), ("K_STAGES", k), ("V_STAGES", v)]);
         self.constants.extend([("PART_DIM", part_dim), ("HELD_DIM", held_dim), ("EARLY_KEYS", early_keys)]);
         self.products = Product::all(tiling, held_dim, true);
         self.registers = match consumers {
+            2 if self.fp8 => Some(Registers { producer: 56, consumer: 224 }),
             2 => Some(Registers { producer: 40, consumer: 232 }),
             3 => Some(Registers { producer: 32, consumer: 160 }),
             _ => None,
         };
         (self.holds_q, self.take_turns, self.optimistic) = (held_dim > 0, take_turns, optimistic);
         (self.stages_out, self.clustered) = (hopper.stages_out, hopper.cluster > 1);
-        if hopper.bias_stages > 0 {
-            let corner = self.staged.as_ref().zip(program.score.as_ref()).and_then(|(bias, score)| bias.corner(score));
-            self.functions.push(corner.expect("only a bias whose tiles are boxes has stages"));
+        if let Some((bias, score)) = self.staged.as_ref().zip(program.score.as_ref()).filter(|_| hopper.bias_stages > 0)
+        {
+            let sum = bias.sum(score).filter(|_| optimistic);
+            self.hides_by_bias = sum.is_some();
+            self.functions.extend(bias.corner(score).into_iter().chain(sum));
             self.constants.push(("BIAS_STAGES", hopper.bias_stages));
             self.boxed_bias = true;
         }

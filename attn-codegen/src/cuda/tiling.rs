@@ -65,7 +65,7 @@ pub struct Hopper {
     pub early_keys: u32,
     /// Whether the consumers use the tensor cores in a fixed order.
     pub take_turns: bool,
-    /// Whether most blocks skip the search for their largest score. It needs a variant without a score expression.
+    /// Whether most blocks skip the search for their largest score.
     pub optimistic: bool,
     /// Whether the output leaves through shared memory and TMA.
     pub stages_out: bool,
@@ -107,14 +107,10 @@ impl Tiling {
         Self { qk_dim, v_dim, slices, rows: 0, keys: 0, pipeline: Pipeline::Simple }
     }
 
-    /// Measured on an H100 with `attn-tune`. The consumers' registers bound the keys, and then shared memory does.
+    /// Measured on an H100 with `attnsmith tune`. The consumers' registers bound the keys, and then shared memory does.
     fn hopper(self, key: &Key, program: &Program) -> Self {
-        let (cost, gathers) = (Cost::of(program), key.storage.is_gathered());
+        let (cost, gathers, fp8) = (Cost::of(program), key.storage.is_gathered(), key.storage.fp8.is_some());
         let light = cost <= Cost::Mapped;
-        // A score that does no more than add a bias from shared memory needs few registers.
-        let short = |score: &Expr| score.variation().iter().filter(|varies| varies.key).count() <= 4;
-        let only_adds =
-            program.score.as_ref().is_some_and(short) && !program.dropout && Cost::of_mask(program) <= Cost::Masked;
         let sizes: &[(u32, u32)] = match self.v_dim {
             // A producer that gathers needs the registers that a third consumer would take.
             ..=64 if cost <= Cost::Masked && !gathers => &[(192, 128), (128, 128), (128, 64)],
@@ -126,8 +122,7 @@ impl Tiling {
         };
         let cut = |(rows, keys): (u32, u32), stages, bias_stages, part_dim, sides| {
             let (narrow, whole) = (self.v_dim <= 128, part_dim == self.qk_dim);
-            let has_room = narrow && (light || (only_adds && bias_stages > 0));
-            let holds = has_room && whole && rows == 128 && (cost != Cost::Plain || stages != [2, 2, 2]);
+            let holds = light && !fp8 && narrow && whole && rows == 128 && (cost != Cost::Plain || stages != [2, 2, 2]);
             let pipeline = Pipeline::Hopper(Hopper {
                 stages,
                 bias_stages,
@@ -137,7 +132,7 @@ impl Tiling {
                 // With three consumers the values are ready almost at once.
                 early_keys: if rows > 128 { 16 } else { keys / 2 },
                 take_turns: whole && rows > 64,
-                optimistic: light && narrow && whole && key.storage.fp8.is_none(),
+                optimistic: whole && !fp8 && (light || (bias_stages > 0 && narrow && only_adds_bias(program))),
                 stages_out: false,
                 cluster: 1,
             });
@@ -145,12 +140,20 @@ impl Tiling {
         };
         let depths = [[2, 4, 4], [2, 2, 2], [1, 2, 2]];
         let whole = |bias_stages| {
-            sizes.iter().flat_map(move |&size| depths.map(|stages| cut(size, stages, bias_stages, self.qk_dim, 1)))
+            let sizes = sizes.iter().filter(move |(_, keys)| bias_stages == 0 || keys.is_multiple_of(PANEL));
+            sizes.flat_map(move |&size| depths.map(|stages| cut(size, stages, bias_stages, self.qk_dim, 1)))
         };
         // Wide heads leave so little room beside Q that K has to pass through in parts.
         let in_parts = [cut((128, 64), [1, 4, 1], 0, 128, 1), cut((64, 32), [1, 4, 1], 0, 256, self.slices.min(2))];
         let mut candidates = whole(2).filter(|_| has_boxed_bias(program)).chain(whole(0)).chain(in_parts);
-        candidates.find(|tiling| tiling.shared_bytes() <= SHARED_SM90).expect("the last fits at the largest head dim")
+        let found = candidates.find(|tiling| tiling.shared_bytes() <= SHARED_SM90);
+        let found = found.expect("the last fits at the largest head dim");
+        // The output gets what room is left.
+        let mut staging = found;
+        if let Pipeline::Hopper(hopper) = &mut staging.pipeline {
+            hopper.stages_out = true;
+        }
+        if staging.is_legal(key, program) { staging } else { found }
     }
 
     fn ampere(self, cost: Cost, shared_bytes: u32) -> Self {
@@ -228,16 +231,26 @@ impl Tiling {
             sixteens(held_dim, 0, self.qk_dim) && sixteens(early_keys, 0, self.keys),
             // A consumer that waited for its turn would hold up the parts that the other needs.
             !hopper.take_turns || (whole && self.rows > 64),
-            // Scores that a variant changes jump too often, and a second attempt reads K as it is stored.
-            !hopper.optimistic || (program.score.is_none() && storage.fp8.is_none()),
+            // A second attempt reads K as it is stored, and takes the bias again.
+            !hopper.optimistic || (storage.fp8.is_none() && (bias_stages > 0 || bias_of(program).is_none())),
             hopper.cluster == 1 || (hopper.cluster == 2 && !storage.is_gathered()),
         ];
         rules.into_iter().all(|holds| holds) && self.shared_bytes() <= SHARED_SM90
     }
 }
 
+fn bias_of(program: &Program) -> Option<Bias> {
+    program.score.as_ref().and_then(Bias::find)
+}
+
 fn has_boxed_bias(program: &Program) -> bool {
-    program.score.as_ref().and_then(Bias::find).is_some_and(|bias| bias.box_axes.is_some())
+    bias_of(program).is_some_and(|bias| bias.box_axes.is_some())
+}
+
+/// Whether the variant is no more than an additive mask, and perhaps a simple one beside it.
+fn only_adds_bias(program: &Program) -> bool {
+    let short = |score: &Expr| score.variation().iter().filter(|varies| varies.key).count() <= 6;
+    program.score.as_ref().is_some_and(short) && !program.dropout && Cost::of_mask(program) <= Cost::Masked
 }
 
 /// What a variant asks of a tiling.
@@ -258,7 +271,7 @@ pub(super) enum Cost {
 impl Cost {
     pub(super) fn of(program: &Program) -> Self {
         let score = program.score.as_ref();
-        let staged = usize::from(score.and_then(Bias::find).is_some());
+        let staged = usize::from(bias_of(program).is_some());
         if score.map_or(0, loads_by_element) > staged {
             Self::Gathering
         } else if score.is_some() || program.dropout {

@@ -9,6 +9,8 @@ use attnsmith::{Align, Cuda, DType, Layout};
 
 use crate::case::{Case, Memory, Values};
 use crate::checks::{Check, bf16_128, f16_64};
+use crate::data::Data;
+use crate::judge::Judge;
 use crate::masks::{Mask, Pattern};
 use crate::memory::Strides;
 use crate::{Rig, Target};
@@ -22,6 +24,7 @@ pub fn checks() -> Vec<Check<Cuda>> {
     vec![
         Check::of("hopper::bias_boxes", additive(bf16_128()), bias_boxes),
         Check::of("hopper::bias_boxes_d256", additive(Case::new(DType::F16, 256).causal()), bias_boxes),
+        Check::new("hopper::bias_surprises", move |rig| bias_surprises(rig, &additive(bf16_128()))),
         Check::of("hopper::page_boxes", bf16_128().causal(), page_boxes),
         Check::of("hopper::page_boxes_d256", Case::new(DType::F16, 256), page_boxes),
         changed("clusters", f16_64(), pair, neighbours),
@@ -30,7 +33,8 @@ pub fn checks() -> Vec<Check<Cuda>> {
         changed("clusters_bias", additive(bf16_128()), pair, neighbours),
         changed("clusters_wide", Case::new(DType::Bf16, 512), pair, |base| vec![base.heads(3, 3).dense(1, 300, 200)]),
         changed("clusters_many_tiles", bf16_128().causal(), pair, many_tiles),
-        changed("staged_output", bf16_128().causal(), |it| it.stages_out = true, outputs),
+        Check::of("hopper::staged_output", bf16_128().causal(), outputs),
+        changed("direct_output", bf16_128().causal(), |it| it.stages_out = false, outputs),
         changed(
             "staged_output_d72",
             Case::new(DType::F16, 72),
@@ -74,6 +78,24 @@ fn bias_boxes(base: &Case) -> Vec<Case> {
     cases.extend(["1hqk", "b11k", "b1q1"].map(|axes| with(axes).dense(2, 140, 272)));
     cases.extend([Strides::Gapped, Strides::OffByOne, Strides::Outermost(2), Strides::Shared(2)].map(strided));
     cases
+}
+
+/// After some calm blocks the bias hides keys that are NaN, then jumps a little, then enough to overflow the weights.
+fn bias_surprises(rig: &Rig<Cuda>, base: &Case) -> Result<()> {
+    const KEYS: usize = 896;
+    let (case, poisoned) = (base.heads(1, 1).dense(1, 140, KEYS), 520..530);
+    let mut data = Data::new(&case);
+    data.k.values[poisoned.start * case.qk_dim..poisoned.end * case.qk_dim].fill(f32::NAN);
+    for (at, bias) in data.mask.iter_mut().flat_map(|mask| mask.values.iter_mut().enumerate()) {
+        *bias = match (at / KEYS % 3, at % KEYS) {
+            (_, key) if poisoned.contains(&key) => f32::NEG_INFINITY,
+            (1, 300..310) => 16.0,
+            (2, 140..150) => 200.0,
+            _ => (at % 7) as f32 / 4.0,
+        };
+    }
+    let judge = Judge::new(&case, &data);
+    rig.targets.iter().try_for_each(|target| rig.run(target, &case, &data, |written| judge.check(&written)))
 }
 
 /// Pages of one box, of several and of none, and blocks that end inside one. The rest of a last page holds NaN.
