@@ -3,10 +3,14 @@
 use attn_spec::Key;
 use attn_spec::cuda::{PANEL, SHARED_SM86, fits_latent_kernel};
 
-use super::tiling::{Pipeline, Tiling};
+use super::tiling::{Cost, Pipeline, Tiling};
 
-/// The keys' addresses, the rows' factors, the deal, the pieces of work and the barriers, rounded up to the tiles' alignment.
-const LATENT_BOOKKEEPING: u32 = 7168;
+/// The rows' factors, the deal, the pieces of work and the barriers, rounded up to the tiles' alignment.
+const LATENT_BOOKKEEPING: u32 = 3072;
+/// The addresses that a gather keeps. Only a kernel with short blocks has one.
+const LATENT_ADDRESSES: u32 = 4096;
+/// Of a block that the mixers gather, with eight lanes for each key.
+const GATHERED_KEYS: u32 = 32;
 
 /// The pipeline of a warp of a decode kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,9 +45,8 @@ impl Decode {
 impl Latent {
     pub(super) fn shared_bytes(self, tiling: &Tiling) -> u32 {
         let channels = 2 * tiling.v_dim + PANEL;
-        let weights = self.stages * tiling.keys;
-        2 * (tiling.rows * (channels - self.held_dim + weights) + self.stages * tiling.keys * channels)
-            + LATENT_BOOKKEEPING
+        let bookkeeping = LATENT_BOOKKEEPING + if tiling.keys == GATHERED_KEYS { LATENT_ADDRESSES } else { 0 };
+        2 * (tiling.rows * (channels - self.held_dim) + self.stages * tiling.keys * channels) + bookkeeping
     }
 }
 
@@ -54,8 +57,17 @@ pub fn tilings(key: &Key) -> impl Iterator<Item = Tiling> {
 
 fn latent(key: &Key) -> Tiling {
     let (qk_dim, v_dim) = (key.qk_dim as u32, key.v_dim as u32);
-    let pipeline = Pipeline::Latent(Latent { stages: 5, held_dim: v_dim.min(448) });
-    Tiling { qk_dim, v_dim: v_dim / 2, slices: 2, rows: 64, keys: 32, pipeline }
+    // Longer blocks make better products, but leave room only if Q stays in the registers that a variant would need.
+    let is_light = !key.storage.sparse && key.storage.fp8.is_none() && Cost::of(&key.variant.program()) <= Cost::Masked;
+    let (keys, stages, held_dim) = if is_light { (48, 4, v_dim) } else { (GATHERED_KEYS, 5, v_dim.min(448)) };
+    Tiling {
+        qk_dim,
+        v_dim: v_dim / 2,
+        slices: 2,
+        rows: 64,
+        keys,
+        pipeline: Pipeline::Latent(Latent { stages, held_dim }),
+    }
 }
 
 fn decode(key: &Key) -> Tiling {

@@ -119,7 +119,7 @@ impl Packed {
             overhead: overhead as u32,
             invariant_rows: if problem.invariant { invariant_rows.max(1) as u32 } else { 0 },
             invariant_most_rows: INVARIANT_ROWS as u32,
-            invariant_blocks: (INVARIANT_KEYS / keys) as u32,
+            invariant_blocks: INVARIANT_KEYS.div_ceil(keys) as u32,
             owners: owners as u32,
             combine_warps: Divisor::new(warps),
             part_bits,
