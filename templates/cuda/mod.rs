@@ -24,6 +24,8 @@ templates!("cuda":
     "int8/ampere.j2",
     "int8/band.j2",
     "int8/config.j2",
+    "int8/e4m3.j2",
+    "int8/f16.j2",
     "int8/hopper.j2",
     "int8/passes.j2",
     "int8/rows.j2",

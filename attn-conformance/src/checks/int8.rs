@@ -35,6 +35,9 @@ pub fn checks<D: Device>() -> Vec<Check<D>> {
         Check::of("int8::lengths_e4m3", narrow.clone(), lengths).quick(),
         Check::of("int8::zeros_and_outliers_f16", causal.clone(), zeros_and_outliers),
         Check::of("int8::zeros_and_outliers_e4m3", fp8.clone(), zeros_and_outliers),
+        Check::of("int8::short_tiles", narrow.clone(), short_tiles),
+        Check::of("int8::steep_scores", fp8.clone(), steep_scores),
+        Check::of("int8::steep_scores_single", Case { int8: single, ..fp8.clone() }, steep_scores),
         Check::of("int8::alignment", causal.clone(), alignment),
         Check::of("int8::strides", causal.clone(), strides),
         Check::of("int8::single_accumulator", Case { int8: single, ..fp8.clone() }, layouts),
@@ -45,6 +48,7 @@ pub fn checks<D: Device>() -> Vec<Check<D>> {
         Check::of("int8::paged_window_e4m3", fp8.window(100), paged),
         Check::of("int8::dims_96_and_80", fp8.clone(), |base| with_dims(base, &[96, 80])),
         Check::of("int8::dims_256", causal.clone(), |base| with_dims(base, &[256])),
+        Check::of("int8::dims_256_e4m3", fp8.clone(), |base| with_dims(base, &[256])),
         Check::of(
             "int8::long_accumulation",
             Case { dtype: DType::Bf16, qk_dim: 16, v_dim: 16, ..narrow },
@@ -100,6 +104,16 @@ fn zeros_and_outliers(base: &Case) -> Vec<Case> {
         .chain([unsmoothed, ragged])
         .chain(scales)
         .collect()
+}
+
+/// On an H100 these get more tiles than they need: all of them short, and then some.
+fn short_tiles(base: &Case) -> Vec<Case> {
+    vec![base.heads(2, 1).dense(1, 500, 150), base.heads(16, 4).dense(1, 4000, 8)]
+}
+
+/// Blocks of keys that are far heavier than those before them, and far lighter.
+fn steep_scores(base: &Case) -> Vec<Case> {
+    [-300.0, -30.0, 30.0, 300.0].map(|rise| base.heads(1, 1).dense(1, 70, 900).values(Values::Rising(rise))).into()
 }
 
 fn alignment(base: &Case) -> Vec<Case> {

@@ -79,15 +79,6 @@ impl Tiled {
         [if self.scratch.persistent { works.next_multiple_of(cluster).min(resident) } else { works }, threads]
     }
 
-    /// As [`attend`](Self::attend), for a kernel without clusters.
-    ///
-    /// # Safety
-    /// As for `attend`.
-    pub unsafe fn launch(&self, cuda: &Cuda, arguments: &mut [*mut c_void]) -> Result<()> {
-        // SAFETY: these are this function's own conditions.
-        unsafe { self.attend(cuda, &Params::default(), false, arguments) }
-    }
-
     /// Enqueues the main kernel. If it is `early`, it may start before the kernel before it has finished.
     ///
     /// # Safety

@@ -28,7 +28,9 @@ pub fn pieces(name: &str, key: &Key, tiling: &Tiling) -> Vec<(&'static str, Stri
     };
     let whole = Whole { exact: Context::new(name, key, &program, &tile), int8: Int8::new(key, &program, tiling) };
     let map: &[&str] = if launch.family.mapped_part(&program).is_some() { MAP } else { &[] };
-    let fragments = [COMMON, TILED, map, SHARED, if tiling.hopper.is_some() { HOPPER } else { AMPERE }].concat();
+    let weights = &[if whole.int8.fp8 { "int8/e4m3" } else { "int8/f16" }];
+    let family = if tiling.hopper.is_some() { HOPPER } else { AMPERE };
+    let fragments = [COMMON, TILED, map, SHARED, weights, family].concat();
     fragments.into_iter().map(|fragment| (fragment, render(&format!("cuda/{fragment}.j2"), &whole) + "\n")).collect()
 }
 
@@ -51,6 +53,7 @@ struct Int8 {
     fp8: bool,
     folds: bool,
     sets_aside: bool,
+    overlaps: bool,
     products: [Product; 2],
 }
 
@@ -79,7 +82,7 @@ impl Int8 {
             let [producer, consumer] = tiling.registers();
             constants.extend([("CONSUMERS", groups), ("STAGES", hopper.stages), ("RUN_DIM", hopper.run_dim)]);
             constants.extend([("PRODUCER_REGISTERS", producer), ("CONSUMER_REGISTERS", consumer)]);
-            constants.push(("TURN_KEYS", hopper.turn_keys));
+            constants.extend([("TURN_KEYS", hopper.turn_keys), ("ONES_DIM", tiling.ones_dim())]);
         }
         let product = |name, columns, depth, sum, operand, of_values| {
             let types = match hopper {
@@ -88,7 +91,8 @@ impl Int8 {
             };
             Product { name, columns, types, of_values }
         };
-        let (values, run_dim) = (quant.pv_dtype.to_string(), hopper.map_or(format.v_dim, |hopper| hopper.run_dim));
+        let (values, run_dim) =
+            (quant.pv_dtype.to_string(), hopper.map_or(format.v_dim, |hopper| hopper.run_dim + tiling.ones_dim()));
         let [measure, quantise] = [MEASURE, QUANTISE].map(|symbol| symbol.to_string_lossy().into_owned());
         Self {
             constants,
@@ -101,6 +105,7 @@ impl Int8 {
             fp8,
             folds: folds(quant),
             sets_aside: !fp8 && quant.pv_accum == PvAccum::TwoLevel,
+            overlaps: hopper.is_some_and(|hopper| hopper.overlaps),
             products: [
                 product("multiply_keys", format.keys, 32, "s32", "s8", false),
                 product("multiply_values", run_dim, 32 / format.value_bytes, "f32", &values, true),

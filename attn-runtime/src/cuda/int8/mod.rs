@@ -1,5 +1,6 @@
 //! 8-bit attention: two passes quantise K and V into the workspace, and a tiled kernel reads them there.
 
+mod balance;
 mod room;
 
 use attn_spec::cuda::Family;
@@ -10,6 +11,7 @@ use self::room::Room;
 use super::module::{Function, pointer};
 use super::origin::Origin;
 use super::params::{params, with_readable_addresses};
+use super::scratch::Extent;
 use super::tiled::Tiled;
 use super::{Cuda, select};
 use crate::Result;
@@ -27,6 +29,8 @@ pub struct Kernels {
     passes: [Function; 2],
     tiled: Tiled,
     room: Room,
+    /// Whether some tiles are short, so that the tall ones of every head must go first.
+    balanced: bool,
 }
 
 pub fn select(cuda: &Cuda, table: &Table, problem: &Problem) -> Result<Selection<Kernels>> {
@@ -36,9 +40,15 @@ pub fn select(cuda: &Cuda, table: &Table, problem: &Problem) -> Result<Selection
     let format = Format::new(origin.key(), module.launch.keys);
     let (name, passes) =
         (module.name.clone(), [module.function(int8::MEASURE, 0)?, module.function(int8::QUANTISE, 0)?]);
-    let tiled = Tiled::new(cuda, module, problem)?;
+    let mut tiled = Tiled::new(cuda, module, problem)?;
+    let tiles = balance::tiles(problem, tiled.module.launch, cuda.card.multiprocessors as usize);
+    if let Some(tiles) = tiles {
+        let works = tiles * problem.shape.batch * problem.shape.q_heads;
+        tiled.scratch.extent = Extent { tiles: tiles as u32, works: works as u32 };
+    }
     let room = Room::new(&problem.shape, format, cuda.card.multiprocessors, tiled.scratch.bytes)?;
-    Ok(Selection { name, fallback, workspace_bytes: room.end, kernels: Kernels { passes, tiled, room } })
+    let kernels = Kernels { passes, tiled, room, balanced: tiles.is_some() };
+    Ok(Selection { name, fallback, workspace_bytes: room.end, kernels })
 }
 
 /// The exact kernels are never a stand-in: they would accept `qk_quant` and ignore it.
@@ -80,12 +90,18 @@ impl Kernels {
         // SAFETY: these are this function's own conditions. The workspace has the room that the plan asked for, and the
         // kernels stay inside it whatever the index arrays hold.
         unsafe {
-            let params = self.tiled.prepare(cuda, problem, call, params(problem, call))?;
-            let arguments = &mut [pointer(&params), pointer(&call.args), pointer(&quantised)];
-            for pass in self.passes.iter().filter(|_| problem.shape.batch > 0) {
-                pass.launch(&cuda.stream, self.room.grid, arguments)?;
+            let mut params = self.tiled.prepare(cuda, problem, call, params(problem, call))?;
+            if self.balanced {
+                params.tail = params.works;
             }
-            self.tiled.launch(cuda, arguments)
+            let arguments = &mut [pointer(&params), pointer(&call.args), pointer(&quantised)];
+            if problem.shape.batch == 0 {
+                return Ok(());
+            }
+            let [measure, quantise] = &self.passes;
+            measure.launch(&cuda.stream, self.room.grid, arguments)?;
+            quantise.launch_early(cuda, self.room.grid, arguments)?;
+            self.tiled.attend(cuda, &params, true, arguments)
         }
     }
 }
