@@ -114,7 +114,14 @@ fn an_entry_that_is_not_legal_says_why() {
     assert!(refusal(&llama(), &[("lanes", 2)]).contains("no setting `lanes`"));
     assert!(refusal(&llama(), &[("keys", u32::MAX)]).contains("`keys` can't be"));
     assert!(refusal(&llama(), &[("keys", 192), ("k_stages", 4)]).contains("no kernel with keys=192 k_stages=4"));
-    assert!(refusal(&key(DType::Bf16, [128, 128], additive()), &[("optimistic", 1)]).contains("no kernel"));
+    let in_fp8 = Key { storage: Storage { fp8: Some(DType::E4M3), ..Storage::default() }, ..llama() };
+    assert!(refusal(&in_fp8, &[("optimistic", 1)]).contains("no kernel"));
+    assert!(refusal(&llama(), &[("bias_stages", 1)]).contains("no setting"));
+    assert!(
+        space(&key(DType::Bf16, [128, 128], additive()), Family::Hopper)
+            .resolve(&settings(&[("bias_stages", 1)]))
+            .is_ok()
+    );
     let reason = |key: Key| Space::new(&key, Family::Hopper, SHARED_SM90).err().unwrap();
     assert!(reason(Key { backward: true, ..llama() }).contains("backward"));
     assert!(reason(Key { dtype: DType::F32, ..llama() }).contains("f32"));
