@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Serving on a GPU: the invariant mode's cost, a mixed batch against its parts, and sparse MLA prefill."""
+"""Serving on a GPU: the invariant mode's cost, a mixed batch against its parts, paged and sparse MLA prefill."""
 
 import itertools
 import sys
@@ -52,6 +52,23 @@ def mixed(chunks: Sequence[int], rows: int, kv_len: int) -> Figures:
     return {"us": times, "mixed/in_turn": round(times["mixed"] / times["in_turn"], 3)}
 
 
+def paged_prefill(batch: int = 2, q_len: int = 2048, kv_len: int = 8192) -> Figures:
+    """Causal chunks at the end of their caches."""
+    table, q = shuffled_pages(batch, kv_len, PAGE), draw(batch, q_len, Q_HEADS, DIM)
+    cache = draw(2, table.numel(), PAGE, KV_HEADS, DIM)
+    attend = partial(attnsmith.attention, q, layout="BSND", causal=True)
+    paged = partial(attend, page_table=table, kv_lens=integers([kv_len] * batch))
+    times = microseconds(
+        {
+            "contiguous": partial(attend, *cache.view(2, batch, kv_len, KV_HEADS, DIM)),
+            "paged": partial(paged, *cache),
+            "paged-fp8": partial(paged, *cache.to(torch.float8_e4m3fn)),
+        }
+    )
+    flops = 4 * batch * Q_HEADS * DIM * sum(range(kv_len - q_len + 1, kv_len + 1))
+    return {"us": times, "tflops": {name: round(flops / us / 1e6, 1) for name, us in times.items()}}
+
+
 def sparse_mla(q_len: int = 4096, top_k: int = 2048) -> Figures:
     """Each query reads `top_k` distinct keys, drawn from the whole context, in a random order."""
     q, calls = draw(1, q_len, MLA_HEADS, LATENT + ROTARY), {}
@@ -72,6 +89,7 @@ BENCHMARKS: dict[str, Callable[[], Figures]] = {
     "invariant": invariant,
     "mixed-2x1024+62": partial(mixed, [1024, 1024], 62, 4096),
     "mixed-512+16": partial(mixed, [512], 16, 8192),
+    "paged-prefill": paged_prefill,
     "sparse-mla": sparse_mla,
 }
 
