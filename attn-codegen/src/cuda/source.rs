@@ -34,7 +34,7 @@ const GATHER: &[&str] = &["ptx/gather", "gather"];
 const WGMMA: &[&str] = &["ptx/sm90", "ptx/wgmma", "hopper/tiles"];
 const PIPELINE: &[&str] = &["hopper/shared", "hopper/schedule", "hopper/loader"];
 const ROLES: &[&str] = &["hopper/producer", "hopper/consumer", "hopper/main"];
-const LATENT: &[&str] = &["packed/latent/shared", "packed/latent/scorer", "packed/latent/loader", "packed/latent/main"];
+const LATENT: &[&str] = &["packed/latent/shared", "packed/latent/scorer", "packed/latent/opening"];
 const PIECES: &[&str] = &["packed/deal", "packed/epilogue", "packed/combine"];
 
 /// The kernel's source, as the name and the text of each fragment.
@@ -56,7 +56,10 @@ pub fn pieces(name: &str, key: &Key, program: &Program, tiling: &Tiling) -> Vec<
         ]
         .concat(),
         Family::Ampere => [&tiled[..], &["ptx/sm80", "padded_tile", "ampere"]].concat(),
-        Family::Latent => [&packed, WGMMA, LATENT].concat(),
+        Family::Latent => {
+            let loader = if context.boxed { "packed/latent/boxes" } else { "packed/latent/rows" };
+            [&packed, WGMMA, LATENT, &[loader, "packed/latent/main"]].concat()
+        }
         Family::Decode => [&packed[..], &["ptx/sm80", "packed/decode"]].concat(),
         Family::Simple => {
             [COMMON, &["simple"], only(context.dropout.is_none() && !context.sparse, &["weights"])].concat()

@@ -8,7 +8,7 @@ use super::tensor_map::{BLANK, ELEMENT_BYTES, SWIZZLE_ROWS, encode_axes};
 use crate::Result;
 use crate::plan::Problem;
 
-/// As in `packed/latent/loader.j2`.
+/// As in `packed/latent/shared.j2`.
 #[repr(C)]
 pub struct CacheMaps {
     /// Of the latent channels and of the rest.
