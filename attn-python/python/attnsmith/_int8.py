@@ -28,10 +28,11 @@ class Profile(NamedTuple):
     min_head_dim: int
 
 
-# Timed with AVX2 and on an H200, and other devices take the same limits. See benches/thresholds.py.
+# Timed with AVX2 and on an H100, and other devices take the same limits. See benches/thresholds.py.
 CPU = Profile("f16", 2048, 2048, 1)
-HOPPER = Profile("e4m3", 16384, 16384, 128)
-AMPERE = HOPPER._replace(pv_dtype="f16")
+HOPPER = Profile("e4m3", 8192, 8192, 64)
+# Hopper's limits too, where a caller asks for f16.
+AMPERE = Profile("f16", 16384, 16384, 128)
 
 
 def sageattn(
@@ -80,7 +81,7 @@ def sageattn(
         options["key_padding"] = attn_mask[:, 0, 0]
     else:
         options["mask"] = attn_mask
-    chosen = decide(q, k, v, options)
+    chosen = decide(q, k, v, options, wants_f16=pv_dtype in ("f16", torch.float16))
     if chosen:
         options |= chosen
         options |= {"qk_quant": qk_quant_gran, "pv_accum": ACCUMULATIONS[pv_accum_dtype], "smooth_k": smooth_k}
@@ -93,9 +94,11 @@ def is_key_padding(mask: Tensor, batch: int, kv_len: int) -> bool:
     return mask.dtype == torch.bool and mask.shape == (batch, 1, 1, kv_len)
 
 
-def decide(q: Tensor, k: Tensor, v: Tensor, options: Options, wants_weights: bool = False) -> Options:
+def decide(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, wants_weights: bool = False, wants_f16: bool = False
+) -> Options:
     """The keywords to add to a call: the device's 8-bit ones, or none. `stats` records the decision."""
-    profile = CPU if q.is_cpu else HOPPER if q.is_cuda and _is_hopper(q.get_device()) else AMPERE
+    profile = CPU if q.is_cpu else HOPPER if q.is_cuda and not wants_f16 and _is_hopper(q.get_device()) else AMPERE
     reason = "weights" if wants_weights else _obstacle(q, k, v, options, profile)
     _stats.count_int8(reason)
     return {"qk_quant": "per_thread", "pv_dtype": profile.pv_dtype} if reason is None else {}
