@@ -1,7 +1,7 @@
 //! Compiles a job's schedules, and has the worker run them.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
@@ -10,7 +10,6 @@ use attn_codegen::cuda::{Kernel, Tiling};
 use attn_nvrtc::{Cache, Compiled, Compiler};
 use attn_spec::Key;
 use indicatif::ProgressBar;
-use rayon::prelude::*;
 use serde::de::DeserializeOwned;
 
 use super::job::{Gpu, Job};
@@ -97,11 +96,18 @@ impl Subject<'_> {
         for tiling in [space.default].iter().chain(schedules).map(|it| it.tiling).chain(reference) {
             tilings.extend((!tilings.contains(&tiling) && !self.built.contains_key(&tiling)).then_some(tiling));
         }
-        let build = |tiling: Tiling| {
+        let build = |tiling| {
             let compiled = workshop.compile(&Kernel::new(&space.key, &tiling));
-            (tiling, compiled.map(|it| (it.spill_bytes, it.is_serialised())).map_err(|error| format!("{error:#}")))
+            compiled.map(|it| (it.spill_bytes, it.is_serialised())).map_err(|error| format!("{error:#}"))
         };
-        self.built.par_extend(tilings.into_par_iter().with_max_len(1).map(build));
+        // From outside the pool, tasks are served in order. So one job's batch ends, and goes to the GPU, while the
+        // next job's compiles; a parallel iterator would end them all at once.
+        let (sender, results) = mpsc::channel();
+        rayon::in_place_scope(|scope| {
+            let (sender, build) = (&sender, &build);
+            tilings.into_iter().for_each(|tiling| scope.spawn(move |_| _ = sender.send((tiling, build(tiling)))));
+        });
+        self.built.extend(results.try_iter());
     }
 
     /// False if it spills more than the default, or has its `wgmma` serialised where the default hasn't.
@@ -113,7 +119,8 @@ impl Subject<'_> {
             return Ok(false);
         }
         let sizes = shapes::checked(space, workshop.gpu.multiprocessors);
-        let larger = larger.iter().flat_map(|&class| shapes::timed(space, class, workshop.shrink)).collect();
+        // The largest come first, so that the worker's tensors seldom have to grow.
+        let larger = larger.iter().rev().flat_map(|&class| shapes::timed(space, class, workshop.shrink)).collect();
         let request = Request::Check { job: self.job, schedule: space.settings(schedule).0, sizes, larger };
         workshop.ask(&request, workshop.patience).map(|()| true)
     }
