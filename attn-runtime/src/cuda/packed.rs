@@ -23,7 +23,7 @@ const RESERVED_BYTES: u32 = 1024;
 /// More would leave each too few registers, and memory is busy with fewer.
 const MOST_WORKERS: u32 = 8;
 /// That join pieces, for each multiprocessor. More would start late, and each has to work out the deal.
-const COMBINE_WARPS: usize = 16;
+const COMBINE_WARPS: u32 = 16;
 /// Of a row that is joined. Each then reads whole sectors.
 const MOST_PARTS: usize = 16;
 /// Keys that leave L2 first push nothing else out, but come 4% slower. On an H100 that pays up to this many times its size.
@@ -68,46 +68,45 @@ impl Packed {
         let tiles = (span * group).div_ceil(rows);
         let members = shape.kv_heads * tiles * launch.slices as usize;
 
-        let workers_a_block = if launch.family == Family::Decode { launch.threads / 32 } else { 1 };
-        let resident = (cuda.shared_bytes + RESERVED_BYTES) / (launch.shared_bytes + RESERVED_BYTES);
-        let resident_workers = (resident * workers_a_block).min(split.workers.unwrap_or(MOST_WORKERS));
-        let workers = (resident_workers * cuda.card.multiprocessors) as usize;
+        let is_decode = launch.family == Family::Decode;
+        let workers_a_block = if is_decode { launch.threads / 32 } else { 1 };
+        let room = (cuda.shared_bytes + RESERVED_BYTES) / (launch.shared_bytes + RESERVED_BYTES) * workers_a_block;
+        let resident = room.min(split.workers.unwrap_or(MOST_WORKERS));
+        let on_all = |each: u32| (each * cuda.card.multiprocessors) as usize;
         let most_keys = shape.top_k.map_or(shape.kv_len, |top_k| top_k * problem.index_block);
         let entries = most_entries(problem, longest, span);
-        let (overhead, least_quota) = if launch.family == Family::Decode { (2, 2) } else { (4, 6) };
+        let (overhead, least_quota) = if is_decode { (2, 2) } else { (4, 6) };
         let least_quota = split.least_blocks.map_or(least_quota, |blocks| blocks as usize);
         let most_cost =
             most_blocks(problem, most_keys.div_ceil(keys), entries, longest.div_ceil(span)) + entries * overhead;
-        let teams = (workers / members).min(most_cost / least_quota).max(1);
+        let teams = (on_all(resident) / members).min(most_cost / least_quota).max(1);
+
         // Decoding is bound by memory and prefill by the tensor cores, so they gain from running at once. The workers
         // are then gathered on whole multiprocessors, which leaves others whole for the tiled kernel.
         let shares = tiled.is_some_and(|tiled| tiled.scratch.persistent) && cuda.card.starts_early();
-        let merged = if shares { (resident_workers.min(MOST_DECODE_THREADS / 32) / workers_a_block).max(1) } else { 1 };
-        let sharing_teams = if shares { (workers * SHARING_PERCENT / 100 / members).clamp(1, teams) } else { teams };
-        let channels = shape.qk_dim + if problem.key.storage.latent { 0 } else { shape.v_dim };
-        let block_bytes = keys * shape.kv_heads * channels * problem.key.kv_dtype().size();
+        let merged = if shares { (resident.min(MOST_DECODE_THREADS / 32) / workers_a_block).max(1) } else { 1 };
+        let sharing_teams = if shares { on_all(resident) * SHARING_PERCENT / 100 / members } else { teams };
+        // A thread block of scouts for each multiprocessor, as far as the workers leave room.
+        let has_scouts = is_decode && !shares && shape.top_k.is_none() && shape.batch > 0;
+        let most_scouts = if has_scouts { on_all(workers_a_block) } else { 0 };
+        let scouts = on_all(room.min(MOST_WORKERS)).saturating_sub(teams * members).min(most_scouts);
 
-        let invariant_rows = (most_keys.div_ceil(INVARIANT_KEYS) * longest).min(INVARIANT_ROWS);
-        let (owners, queries, slots) = if problem.invariant {
-            (shape.batch, longest.min(INVARIANT_ROWS / 2), shape.batch * invariant_rows)
+        let join = if problem.invariant {
+            Join::by_length(shape.batch, most_keys, longest)
         } else {
-            (entries.min(teams), span, 2 * teams * span)
+            Join::by_team(teams, entries, span)
         };
-        // Cutting a row into parts changes the order of its sum, which the invariant mode must not.
-        let pieces = if problem.invariant { 1 } else { teams / owners.max(1) };
-        let most_warps = (COMBINE_WARPS * cuda.card.multiprocessors as usize / owners.max(1)).max(1);
-        let owner_rows = (queries * shape.q_heads).max(1);
-        let part_bits = (pieces / 4).next_power_of_two().min(most_warps / owner_rows).clamp(1, MOST_PARTS).ilog2();
-        let warps = (owner_rows << part_bits).min(most_warps);
-        let splits = if problem.invariant { most_keys > INVARIANT_KEYS } else { teams > 1 };
-        let combining = if splits { owners * warps * 32 } else { 0 };
-        let blocks = [
-            (teams * members).div_ceil((merged * workers_a_block) as usize),
-            combining.div_ceil(COMBINE_THREADS as usize),
-        ];
-        if most_cost.max(teams * members).max(combining / 32) > 1 << 30 {
+        let (warps, part_bits) = join.warps(shape.q_heads, on_all(COMBINE_WARPS));
+        let combining = if join.slots > 0 { join.owners * warps } else { 0 };
+        if most_cost.max(teams * members).max(combining) > 1 << 30 {
             fail!(Unsupported, "the call has more than 2^30 blocks of {keys} keys to read; split its batch");
         }
+        let blocks = [
+            (scouts + teams * members).div_ceil((merged * workers_a_block) as usize),
+            combining.div_ceil(COMBINE_THREADS as usize / 32),
+        ];
+        let channels = shape.qk_dim + if problem.key.storage.latent { 0 } else { shape.v_dim };
+        let block_bytes = keys * shape.kv_heads * channels * problem.key.kv_dtype().size();
         let deal = Deal {
             group: Divisor::new(group),
             span: Divisor::new(span),
@@ -115,17 +114,18 @@ impl Packed {
             tiles: Divisor::new(tiles),
             members: Divisor::new(members),
             teams: Divisor::new(teams),
-            sharing_teams: Divisor::new(sharing_teams),
+            sharing_teams: Divisor::new(sharing_teams.clamp(1, teams)),
             overhead: overhead as u32,
-            invariant_rows: if problem.invariant { invariant_rows.max(1) as u32 } else { 0 },
+            invariant_rows: join.invariant_rows as u32,
             invariant_most_rows: INVARIANT_ROWS as u32,
             invariant_blocks: INVARIANT_KEYS.div_ceil(keys) as u32,
-            owners: owners as u32,
+            owners: join.owners as u32,
             combine_warps: Divisor::new(warps),
             part_bits,
             least_quota: least_quota as u32,
             passing_blocks: (PASSING_L2S * cuda.card.l2_bytes as usize / block_bytes.max(1)) as u32,
             beside_tiled: tiled.is_some().into(),
+            scouts: scouts as u32,
             ..Deal::default()
         };
         Ok(Self {
@@ -138,7 +138,7 @@ impl Packed {
             deal,
             blocks: blocks.map(|blocks| blocks as u32),
             offset: tiled.map_or(0, |tiled| tiled.scratch.bytes).next_multiple_of(64),
-            rows: if splits { slots * shape.q_heads } else { 0 },
+            rows: join.slots * shape.q_heads,
         })
     }
 
@@ -174,6 +174,39 @@ impl Packed {
             beside()?;
             if combine > 0 { self.combine.launch_early(cuda, [combine, COMBINE_THREADS], arguments) } else { Ok(()) }
         }
+    }
+}
+
+/// What the second kernel joins.
+struct Join {
+    owners: usize,
+    /// Of one owner, at most.
+    queries: usize,
+    /// That an owner usually has.
+    pieces: usize,
+    /// Queries of all pieces together that there is room for. It is 0 if nothing is ever split.
+    slots: usize,
+    invariant_rows: usize,
+}
+
+impl Join {
+    fn by_team(teams: usize, entries: usize, span: usize) -> Self {
+        let (owners, slots) = (entries.min(teams), if teams > 1 { 2 * teams * span } else { 0 });
+        Self { owners, queries: span, pieces: teams / owners.max(1), slots, invariant_rows: 0 }
+    }
+
+    /// For the invariant mode. It counts on one piece, because cutting a row into parts changes the order of its sum.
+    fn by_length(batch: usize, most_keys: usize, longest: usize) -> Self {
+        let invariant_rows = (most_keys.div_ceil(INVARIANT_KEYS) * longest).clamp(1, INVARIANT_ROWS);
+        let slots = if most_keys > INVARIANT_KEYS { batch * invariant_rows } else { 0 };
+        Self { owners: batch, queries: longest.min(INVARIANT_ROWS / 2), pieces: 1, slots, invariant_rows }
+    }
+
+    /// An owner's share of `most` warps, and the logarithm of the parts that they cut a row into.
+    fn warps(&self, heads: usize, most: usize) -> (usize, u32) {
+        let (most, rows) = ((most / self.owners.max(1)).max(1), (self.queries * heads).max(1));
+        let part_bits = (self.pieces / 4).next_power_of_two().min(most / rows).clamp(1, MOST_PARTS).ilog2();
+        ((rows << part_bits).min(most), part_bits)
     }
 }
 

@@ -149,8 +149,8 @@ shared_structs! {
         passing_blocks: u32,
         /// Whether a tiled kernel runs too, whose preparation clears the rows outside all sequences.
         beside_tiled: u32,
-        /// So that the struct has no padding.
-        unused: u32,
+        /// The first warps of a decode kernel, which only ask for keys.
+        scouts: u32,
     }
 }
 
