@@ -7,10 +7,8 @@ use super::tiling::{Cost, Pipeline, Tiling};
 
 /// The rows' factors, the deal, the pieces of work and the barriers, rounded up to the tiles' alignment.
 const LATENT_BOOKKEEPING: u32 = 3072;
-/// The addresses that a gather keeps. Only a kernel with short blocks has one.
+/// The addresses that a kernel keeps if it gathers every key.
 const LATENT_ADDRESSES: u32 = 4096;
-/// Of a block that the mixers gather, with eight lanes for each key.
-const GATHERED_KEYS: u32 = 32;
 
 /// The pipeline of a warp of a decode kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,6 +32,8 @@ pub struct Latent {
     pub stages: u32,
     /// Channels of Q that stay in registers.
     pub held_dim: u32,
+    /// Whether TMA loads the keys that lie together.
+    pub boxed: bool,
 }
 
 impl Decode {
@@ -45,7 +45,7 @@ impl Decode {
 impl Latent {
     pub(super) fn shared_bytes(self, tiling: &Tiling) -> u32 {
         let channels = 2 * tiling.v_dim + PANEL;
-        let bookkeeping = LATENT_BOOKKEEPING + if tiling.keys == GATHERED_KEYS { LATENT_ADDRESSES } else { 0 };
+        let bookkeeping = LATENT_BOOKKEEPING + if self.boxed { 0 } else { LATENT_ADDRESSES };
         2 * (tiling.rows * (channels - self.held_dim) + self.stages * tiling.keys * channels) + bookkeeping
     }
 }
@@ -57,17 +57,12 @@ pub fn tilings(key: &Key) -> impl Iterator<Item = Tiling> {
 
 fn latent(key: &Key) -> Tiling {
     let (qk_dim, v_dim) = (key.qk_dim as u32, key.v_dim as u32);
-    // Longer blocks make better products, but leave room only if Q stays in the registers that a variant would need.
-    let is_light = !key.storage.sparse && key.storage.fp8.is_none() && Cost::of(&key.variant.program()) <= Cost::Masked;
-    let (keys, stages, held_dim) = if is_light { (48, 4, v_dim) } else { (GATHERED_KEYS, 5, v_dim.min(448)) };
-    Tiling {
-        qk_dim,
-        v_dim: v_dim / 2,
-        slices: 2,
-        rows: 64,
-        keys,
-        pipeline: Pipeline::Latent(Latent { stages, held_dim }),
-    }
+    let boxed = !key.storage.sparse && key.storage.fp8.is_none();
+    // A sixth buffer fits only if Q's latent channels all stay in registers, which a heavier variant needs for itself.
+    let is_light = boxed && Cost::of(&key.variant.program()) <= Cost::Masked;
+    let (stages, held_dim) = if is_light { (6, v_dim) } else { (5, v_dim.min(448)) };
+    let pipeline = Pipeline::Latent(Latent { stages, held_dim, boxed });
+    Tiling { qk_dim, v_dim: v_dim / 2, slices: 2, rows: 64, keys: 32, pipeline }
 }
 
 fn decode(key: &Key) -> Tiling {
@@ -82,7 +77,7 @@ fn decode(key: &Key) -> Tiling {
     let row = pitches[0] + if key.storage.latent { 0 } else { pitches[1] };
     // About 8 KiB a stage. Two of those for each of eight warps keep memory busy, and a third gained nothing on Hopper.
     let keys = if row <= 320 { 32 } else { 16 };
-    let stage_bytes = (keys * row + 12 + if key.storage.sparse { 4 * keys } else { 0 }).next_multiple_of(128);
+    let stage_bytes = (keys * row + 8 + if key.storage.sparse { 4 * keys } else { 0 }).next_multiple_of(128);
     let spare_bytes = if key.storage.latent { 256 } else { 0 };
     let mut pipelines =
         [(2, 2), (1, 2)].map(|(warps, stages)| Decode { warps, stages, pitches, stage_bytes, spare_bytes }).into_iter();

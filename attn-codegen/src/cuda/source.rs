@@ -281,9 +281,9 @@ impl Context {
         self.constants.push(("MOST_THREADS", cuda::MOST_DECODE_THREADS));
     }
 
-    fn add_latent(&mut self, tiling: &Tiling, Latent { stages, held_dim }: Latent) {
+    fn add_latent(&mut self, tiling: &Tiling, Latent { stages, held_dim, boxed }: Latent) {
         self.constants.extend([("STAGES", stages), ("HELD_DIM", held_dim)]);
-        self.boxed = !self.sparse && !self.fp8;
+        self.boxed = boxed;
         // The mixers have no registers to spare for the weights.
         self.products = Product::all(tiling, held_dim, false);
         self.constants.extend([("SCORER_REGISTERS", 184), ("MIXER_REGISTERS", 160)]);
