@@ -192,7 +192,7 @@ impl Context {
         let mut context = Self::of_launch(name, key, program, tiling.launch(), [tiling.qk_dim, tiling.v_dim]);
         context.constants.push(("SIDES", tiling.sides()));
         match tiling.pipeline {
-            Pipeline::Hopper(hopper) => context.add_hopper(key, program, tiling, hopper),
+            Pipeline::Hopper(hopper) => context.add_hopper(program, tiling, hopper),
             Pipeline::Ampere { bands } => context.constants.push(("BANDS", bands)),
             Pipeline::Latent(latent) => context.add_latent(tiling, latent),
             Pipeline::Decode(decode) => context.add_decode(decode),
@@ -289,14 +289,14 @@ impl Context {
         self.constants.extend([("SCORER_REGISTERS", 184), ("MIXER_REGISTERS", 160)]);
     }
 
-    fn add_hopper(&mut self, key: &Key, program: &Program, tiling: &Tiling, hopper: Hopper) {
+    fn add_hopper(&mut self, program: &Program, tiling: &Tiling, hopper: Hopper) {
         let Hopper { stages: [q, k, v], part_dim, sides, held_dim, early_keys, take_turns, optimistic, .. } = hopper;
         let consumers = sides * tiling.rows / 64;
         self.constants.extend([("CONSUMERS", consumers), ("Q_STAGES", q), ("K_STAGES", k), ("V_STAGES", v)]);
         self.constants.extend([("PART_DIM", part_dim), ("HELD_DIM", held_dim), ("EARLY_KEYS", early_keys)]);
         self.products = Product::all(tiling, held_dim, true);
         self.registers = match consumers {
-            2 if self.fp8 => Some(Registers { producer: 56, consumer: 224 }),
+            2 if self.fp8 && held_dim == 0 => Some(Registers { producer: 56, consumer: 224 }),
             2 => Some(Registers { producer: 40, consumer: 232 }),
             3 => Some(Registers { producer: 32, consumer: 160 }),
             _ => None,
@@ -311,9 +311,7 @@ impl Context {
             self.constants.push(("BIAS_STAGES", hopper.bias_stages));
             self.boxed_bias = true;
         }
-        // FP8 becomes f16 in a quarter of the instructions that bf16 takes. The weights can have either type, but K must
-        // have that of Q, so a second warp helps with it.
-        self.constants.push(("KEY_LOADERS", 1 + u32::from(self.fp8 && key.dtype == DType::Bf16)));
+        // FP8 becomes f16 in a quarter of the instructions that bf16 takes, and the weights can have either type.
         if self.fp8 {
             self.operand = DType::F16.to_string();
         }

@@ -122,7 +122,7 @@ impl Tiling {
         };
         let cut = |(rows, keys): (u32, u32), stages, bias_stages, part_dim, sides| {
             let (narrow, whole) = (self.v_dim <= 128, part_dim == self.qk_dim);
-            let holds = light && !fp8 && narrow && whole && rows == 128 && (cost != Cost::Plain || stages != [2, 2, 2]);
+            let holds = light && narrow && whole && rows == 128 && (cost != Cost::Plain || stages != [2, 2, 2]);
             let pipeline = Pipeline::Hopper(Hopper {
                 stages,
                 bias_stages,
@@ -138,10 +138,17 @@ impl Tiling {
             });
             Self { rows, keys, pipeline, ..self }
         };
-        let depths = [[2, 4, 4], [2, 2, 2], [1, 2, 2]];
+        let depths: &[[u32; 3]] = match (fp8, sizes[0].0, cost) {
+            // Codes are widened in their buffer, which keeps it for longer.
+            (true, ..) => &[[2, 4, 4], [1, 3, 3], [1, 3, 2], [1, 2, 2]],
+            // A mask makes tiles short, and then the output has more use for the room than a second Q.
+            (_, 192, Cost::Masked | Cost::Mapped) => &[[2, 4, 4], [1, 2, 2]],
+            _ => &[[2, 4, 4], [2, 2, 2], [1, 2, 2]],
+        };
         let whole = |bias_stages| {
             let sizes = sizes.iter().filter(move |(_, keys)| bias_stages == 0 || keys.is_multiple_of(PANEL));
-            sizes.flat_map(move |&size| depths.map(|stages| cut(size, stages, bias_stages, self.qk_dim, 1)))
+            sizes
+                .flat_map(move |&size| depths.iter().map(move |&stages| cut(size, stages, bias_stages, self.qk_dim, 1)))
         };
         // Wide heads leave so little room beside Q that K has to pass through in parts.
         let in_parts = [cut((128, 64), [1, 4, 1], 0, 128, 1), cut((64, 32), [1, 4, 1], 0, 256, self.slices.min(2))];

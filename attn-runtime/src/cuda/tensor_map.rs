@@ -44,13 +44,13 @@ impl TensorMaps {
         let batch = if shape.is_ragged() { 1 } else { shape.batch };
         let queries = |tensor, dim, height| encode(tensor, [batch, shape.q_heads, shape.q_len, dim], height);
         let ([outer, rows], height) = match shape.paging {
-            _ if problem.key.storage.fp8.is_some() => ([0; 2], 0),
             Some(paging) if paging.pages == 0 || shape.kv_len == 0 => ([0; 2], 0),
             Some(paging) => ([paging.pages, paging.size], page_rows(paging.size, launch.keys)),
             None => ([batch, shape.kv_len], launch.keys),
         };
+        let size = shape.kv_dtype.size() as u64;
         let cached = |tensor, dim| {
-            if height == 0 { Ok(BLANK) } else { encode(tensor, [outer, shape.kv_heads, rows, dim], height) }
+            if height == 0 { Ok(BLANK) } else { encode_rows(tensor, size, [outer, shape.kv_heads, rows, dim], height) }
         };
         let bias = tiled.bias.and_then(|bias| encode_bias(&call.args[bias.slot], bias.box_axes?, launch.rows));
         Ok(Self {
@@ -86,15 +86,37 @@ fn encode_bias(tensor: &Arg, axes: [usize; MAX_RANK], height: u32) -> Option<Res
 /// The rows are two axes with one stride, so that a kernel can start the tensor at any row. It then gets zeros for the
 /// missing rows of a sequence's last block, instead of rows that are not in use and may hold NaN. The zeros have to come
 /// first: for them to come last the map's address would lie before the tensor, and TMA faults on that.
-pub fn encode(tensor: &Strided, [batch, heads, rows, channels]: [usize; 4], height: u32) -> Result<CUtensorMap> {
-    let [row, head, sequence] = [tensor.row, tensor.head, tensor.batch].map(|stride| stride as u64 * ELEMENT_BYTES);
-    let sizes = [channels, rows, rows, heads, batch].map(|size| size.max(1) as u64);
-    encode_axes(tensor.address, sizes, [row, row, head, sequence], [height, 1])
+pub fn encode(tensor: &Strided, dims: [usize; 4], height: u32) -> Result<CUtensorMap> {
+    encode_rows(tensor, ELEMENT_BYTES, dims, height)
+}
+
+/// As [`encode`], for elements of `size` bytes. The map takes two FP8 codes for one element.
+fn encode_rows(
+    tensor: &Strided,
+    size: u64,
+    [batch, heads, rows, channels]: [usize; 4],
+    height: u32,
+) -> Result<CUtensorMap> {
+    let [row, head, sequence] = [tensor.row, tensor.head, tensor.batch].map(|stride| stride as u64 * size);
+    let packing = (ELEMENT_BYTES / size) as u32;
+    let sizes = [channels / packing as usize, rows, rows, heads, batch].map(|size| size.max(1) as u64);
+    encode_box(tensor.address, sizes, [row, row, head, sequence], [PANEL / packing, height, 1])
 }
 
 /// The innermost axis comes first, and has no stride. The others' count bytes. A box spans the first three.
 pub fn encode_axes(address: u64, sizes: [u64; 5], strides: [u64; 4], [height, depth]: [u32; 2]) -> Result<CUtensorMap> {
-    let (box_sizes, steps, mut map) = ([PANEL, height, depth, 1, 1], [1; 5], BLANK);
+    encode_box(address, sizes, strides, [PANEL, height, depth])
+}
+
+/// Only boxes as wide as a panel are swizzled.
+fn encode_box(
+    address: u64,
+    sizes: [u64; 5],
+    strides: [u64; 4],
+    [width, height, depth]: [u32; 3],
+) -> Result<CUtensorMap> {
+    use CUtensorMapSwizzle::{CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_SWIZZLE_NONE};
+    let (box_sizes, steps, mut map) = ([width, height, depth, 1, 1], [1; 5], BLANK);
     // SAFETY: the arrays have the lengths that five axes need, and the driver doesn't read the tensor.
     let status = unsafe {
         sys::cuTensorMapEncodeTiled(
@@ -107,7 +129,7 @@ pub fn encode_axes(address: u64, sizes: [u64; 5], strides: [u64; 4], [height, de
             box_sizes.as_ptr(),
             steps.as_ptr(),
             CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-            CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            if width == PANEL { CU_TENSOR_MAP_SWIZZLE_128B } else { CU_TENSOR_MAP_SWIZZLE_NONE },
             CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -10,6 +10,7 @@ use attnsmith::{Align, Cuda, DType, Layout};
 use crate::case::{Case, Memory, Values};
 use crate::checks::{Check, bf16_128, f16_64};
 use crate::data::Data;
+use crate::features::Scales;
 use crate::judge::Judge;
 use crate::masks::{Mask, Pattern};
 use crate::memory::Strides;
@@ -27,6 +28,8 @@ pub fn checks() -> Vec<Check<Cuda>> {
         Check::new("hopper::bias_surprises", move |rig| bias_surprises(rig, &additive(bf16_128()))),
         Check::of("hopper::page_boxes", bf16_128().causal(), page_boxes),
         Check::of("hopper::page_boxes_d256", Case::new(DType::F16, 256), page_boxes),
+        Check::of("hopper::page_boxes_e4m3", bf16_128().causal().fp8(DType::E4M3, Scales::PerHead), page_boxes),
+        Check::of("hopper::page_boxes_e5m2_wide", Case::new(DType::F16, 400).fp8(DType::E5M2, Scales::One), page_boxes),
         changed("clusters", f16_64(), pair, neighbours),
         changed("clusters_causal", bf16_128().causal(), pair, neighbours),
         changed("clusters_window", bf16_128().causal().window(140), pair, neighbours),
@@ -104,7 +107,7 @@ fn page_boxes(base: &Case) -> Vec<Case> {
     let sized = [8, 24, 48, 128, 400, 12].map(|size| base.paged(size).dense(2, 70, 400).kv_lens(&[384, 261]));
     // Scores that rise so steeply overflow the weights, and are computed again from the pages.
     let steep = base.paged(16).dense(1, 70, 700).values(Values::Rising(-600.0));
-    sized.into_iter().chain([steep]).collect()
+    sized.into_iter().chain(base.fp8.is_none().then_some(steep)).collect()
 }
 
 /// Neighbours that are two heads, two tiles, or strangers, with odd and even numbers of each.
