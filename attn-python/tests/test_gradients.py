@@ -184,6 +184,16 @@ def test_torchs_deterministic_mode_gives_the_same_bits(draw):
     assert all(torch.equal(*pair) for run in runs for pair in zip(run, runs[0], strict=True))
 
 
+@pytest.mark.cuda_only
+@pytest.mark.parametrize(("batch", "kv_heads", "length"), [(2, 8, 4096), (8, 32, 1024)])
+def test_the_bits_repeat_when_the_sums_outgrow_the_cache(draw, batch, kv_heads, length):
+    (q, grad), (k, v) = draw(2, batch, 32, length, 128, dtype=BF16), draw(2, batch, kv_heads, length, 128, dtype=BF16)
+    out = attention(q.requires_grad_(), k, v, causal=True, deterministic=True)
+    runs = (torch.autograd.grad(out, q, grad, retain_graph=True)[0] for _ in range(100))
+    first = next(runs)
+    assert all(torch.equal(run, first) for run in runs)
+
+
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(

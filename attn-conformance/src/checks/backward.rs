@@ -79,6 +79,7 @@ pub fn checks<D: Device>() -> Vec<Check<D>> {
         Check::new("backward::finite_differences", finite_differences),
         Check::new("backward::after_own_forward", after_own_forward),
         Check::new("backward::deterministic", deterministic).quick(),
+        Check::new("backward::deterministic_orders", deterministic_orders),
         Check::new("backward::memory_is_linear", move |rig| memory_is_linear(rig, &plain)),
     ];
     let dims: [&[_]; 4] = [&[(96, 96), (40, 56), (7, 5)], &[(192, 128), (64, 128)], &[(256, 256)], &[(320, 264)]];
@@ -260,11 +261,24 @@ fn deterministic<D: Device>(rig: &Rig<D>) -> Result<()> {
     let all = with(Backward { mask_gradient: true, ..backward }, &everything(DType::Bf16));
     let cases =
         [plain.heads(16, 2).dense(1, 40, 400), plain.ragged(&[(270, 270), (0, 4), (1, 140)]), all.dense(2, 70, 270)];
-    rig.verify(cases.clone())?;
+    verify_repeatable(rig, &cases)
+}
+
+/// A GPU takes a sequence's keys from the last if much work follows it, and blocks that skip a tile have no turn at it.
+fn deterministic_orders<D: Device>(rig: &Rig<D>) -> Result<()> {
+    let plain = with(Backward { deterministic: true, ..Backward::default() }, &f16_64());
+    let lens: Vec<_> = [(270, 400), (140, 130)].into_iter().chain([(1, 2); 200]).collect();
+    let windowed = Case { window_right: Some(30), ..plain.window(100) };
+    let sparse = Case { mask: Some(Mask::new(DType::Bool, Pattern::Blocks, "k")), ..plain };
+    verify_repeatable(rig, &[windowed.heads(2, 2).ragged(&lens), sparse.heads(1, 1).dense(1, 20, 2200)])
+}
+
+fn verify_repeatable<D: Device>(rig: &Rig<D>, cases: &[Case]) -> Result<()> {
+    rig.verify(cases.to_vec())?;
     for case in cases {
-        let data = Data::new(&case);
+        let data = Data::new(case);
         let mut targets = rig.targets.iter().filter(|target| case.work() <= target.max_work);
-        targets.try_for_each(|target| rig.require_same_bits(target, &case, &data, 2))?;
+        targets.try_for_each(|target| rig.require_same_bits(target, case, &data, 2))?;
     }
     Ok(())
 }

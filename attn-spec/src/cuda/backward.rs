@@ -61,6 +61,8 @@ shared_structs! {
         sums: u64,
         /// For each piece of work, the gradients of K and V in `f32`, if there are several parts.
         partials: u64,
+        /// A sequence whose pieces of work are all among this many first ones is taken from its last block of keys.
+        mirrored: u64,
         record_count: u32,
         work_count: u32,
         /// Blocks of keys in a sequence, or slots for those of a whole ragged batch.

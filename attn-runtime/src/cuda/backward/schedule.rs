@@ -16,8 +16,9 @@ const OVERHEAD: usize = 2;
 const PART_OVERHEAD: usize = 3;
 /// Parts take memory, so they never make more pieces of work than this for each multiprocessor.
 const MOST_ROUNDS: usize = 4;
-/// How many steps a block should trail the one before it, so as not to wait for its turns.
-const LAG: usize = 2;
+/// How far a block should trail the one before it, in bytes of Q, `grad_out` and the sums. With much less it waits for
+/// its turns, and with much more they have left L2 when it comes. Measured on an H100.
+const LAG_BYTES: usize = 128 << 10;
 /// Of each region of the workspace.
 const ALIGNMENT: usize = 256;
 
@@ -59,12 +60,20 @@ impl Schedule {
         };
         let parts = if tiled { load.parts() } else { 1 };
         let (heads, works) = (sequences * shape.kv_heads * parts, whole_works * parts);
-        let section = if problem.deterministic { (LAG * multiprocessors).div_ceil(load.mean_steps(parts)) } else { 1 };
-        // Twice the resident thread blocks: on average a piece of work is half as long as the longest.
-        let last_heads = if load.uneven { (2 * multiprocessors).div_ceil(blocks.max(1)) } else { 1 };
-        let tail = heads.saturating_sub(last_heads.max(section)) / section * section;
+        let panels = shape.qk_dim.div_ceil(PANEL as usize);
+        let query_bytes =
+            (shape.qk_dim + shape.v_dim) * shape.dtype.size() + panels * PANEL as usize * size_of::<f32>();
+        let order = if problem.deterministic {
+            // Under a causal mask, a block has this head start on the one before it in the sequence.
+            let fits = keys * load.group * query_bytes <= LAG_BYTES * parts;
+            load.in_turns(parts, rows * query_bytes, fits && problem.program.mask.is_some())
+        } else {
+            load.in_any_order()
+        };
+        let last_heads = order.last_works.div_ceil(blocks.max(1)).max(order.section);
+        let tail = heads.saturating_sub(last_heads) / order.section * order.section;
 
-        let (panels, mut bytes) = (shape.qk_dim.div_ceil(PANEL as usize), ALIGNMENT);
+        let mut bytes = ALIGNMENT;
         let mut reserve = |wanted: bool, size: usize| {
             let start = bytes;
             bytes += if wanted { size.next_multiple_of(ALIGNMENT) } else { 0 };
@@ -85,8 +94,9 @@ impl Schedule {
             work_count: works as u32,
             blocks: blocks as u32,
             parts: parts as u32,
-            section: section as u32,
+            section: order.section as u32,
             tail: tail as u32,
+            mirrored: if order.mirrors { works.saturating_sub(order.last_works) as u64 } else { 0 },
             panels: panels as u32,
             deterministic: problem.deterministic.into(),
             ..Backward::default()
@@ -129,6 +139,16 @@ impl Schedule {
     }
 }
 
+/// In what order pieces of work are taken.
+struct Order {
+    /// Heads whose pieces are interleaved.
+    section: usize,
+    /// How many pieces at the end go longest first, so that the multiprocessors finish together.
+    last_works: usize,
+    /// Whether the others go from a sequence's last block of keys to its first.
+    mirrors: bool,
+}
+
 /// A problem with one piece of work for each block of keys of each head.
 #[derive(Clone, Copy)]
 struct Load {
@@ -143,6 +163,21 @@ struct Load {
 impl Load {
     fn mean_steps(self, parts: usize) -> usize {
         (self.tiles.div_ceil(parts) * self.group / if self.uneven { 2 } else { 1 }).max(1)
+    }
+
+    fn in_any_order(self) -> Order {
+        // Twice the resident thread blocks: on average a piece of work is half as long as the longest.
+        Order { section: 1, last_works: if self.uneven { 2 * self.multiprocessors } else { 1 }, mirrors: false }
+    }
+
+    /// For blocks that add to the sums in turn. Pieces of a section's head are taken about [`LAG_BYTES`] apart.
+    fn in_turns(self, parts: usize, step_bytes: usize, mirrors: bool) -> Order {
+        // A causal mask's head start makes up the rest. Under a mask that hides little, pieces are twice the mean.
+        let lag = if mirrors { LAG_BYTES / 2 } else { LAG_BYTES };
+        let work_bytes = self.mean_steps(parts) * step_bytes;
+        let section = ((lag * self.multiprocessors + work_bytes / 2) / work_bytes).max(1);
+        // A miss in L2 holds up every later turn, so the end interleaves fewer heads than it otherwise would.
+        Order { section, last_works: if self.uneven { self.multiprocessors } else { 1 }, mirrors }
     }
 
     /// Among how many pieces of work to share each block's tiles. Few keys or heads would leave multiprocessors idle.
@@ -168,5 +203,16 @@ mod tests {
             [1; 4]
         );
         assert_eq!([parts(16, 64, 1, false), parts(32, 32, 8, true)], [8, 8]);
+    }
+
+    #[test]
+    fn fewer_heads_are_interleaved_where_their_tiles_would_leave_l2() {
+        let section = |tiles, group, uneven, step_kib: usize, mirrors| {
+            let load = Load { works: 2048, tiles, group, uneven, multiprocessors: 132 };
+            load.in_turns(1, step_kib << 10, mirrors).section
+        };
+        assert_eq!([section(64, 1, false, 64, false), section(64, 1, false, 128, false)], [4, 2]);
+        assert_eq!([section(64, 1, true, 64, false), section(64, 1, true, 64, true)], [8, 4]);
+        assert_eq!([section(128, 4, true, 64, false), section(4096, 8, true, 64, false)], [1, 1]);
     }
 }
