@@ -119,7 +119,8 @@ fn run_final(space: &Space, standing: &Standing, bench: &mut impl Bench) -> Resu
     let field: Vec<_> = [space.default].into_iter().chain(hopeful.take(FINALISTS).map(|it| it.0)).collect();
     let timings = if field.len() > 1 { bench.time(standing.class, &field, Effort::Final)? } else { Vec::new() };
     let gains = (1..field.len()).map(|at| (field[at], Gain::of(&timings, at)));
-    let mut clear: Vec<_> = gains.filter(|it| it.1.is_clear()).map(|(it, gain)| (it, gain.typical.exp())).collect();
+    let mut clear: Vec<_> =
+        gains.filter(|it| it.1.is_clear(space.family.is_packed())).map(|(it, gain)| (it, gain.typical.exp())).collect();
     clear.sort_by(|a, b| b.1.total_cmp(&a.1));
     Ok(clear)
 }

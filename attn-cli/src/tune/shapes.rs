@@ -9,7 +9,6 @@ const PAGE_SIZE: usize = 16;
 const CHANNELS: usize = 2304;
 /// Of all sequences together.
 const TOKENS: usize = 14_000;
-const MIB: usize = 1 << 20;
 
 /// A call in which every thread block gets several pieces of work, and the last tile and the last block are partial.
 pub fn checked(space: &Space, multiprocessors: usize) -> Sizes {
@@ -18,10 +17,10 @@ pub fn checked(space: &Space, multiprocessors: usize) -> Sizes {
     Sizes { batch, q_heads: group * kv_heads, kv_heads, q_len, kv_len, page_size: PAGE_SIZE, window: 700 }
 }
 
-/// Two unlike calls of a class, so that a schedule can't win by the luck of dividing one of them evenly.
+/// Unlike calls of a class, so that a schedule can't win by the luck of dividing one of them evenly.
 ///
 /// `shrink` divides every size, and so takes them out of their class.
-pub fn timed(space: &Space, class: Class, shrink: usize) -> [Sizes; 2] {
+pub fn timed(space: &Space, class: Class, shrink: usize) -> Vec<Sizes> {
     let tiled = |reach: usize, group: usize| {
         let features = space.key.variant.features;
         let is_bounded = features.window_left && (features.causal || features.window_right);
@@ -30,25 +29,27 @@ pub fn timed(space: &Space, class: Class, shrink: usize) -> [Sizes; 2] {
         let window = if features.causal { reach } else { reach / 2 };
         [(TOKENS + len / 2) / len, group, kv_heads, len, len, window]
     };
-    let decode = |bytes: usize, batch: usize| {
-        let (kv_heads, row_bytes) = (8, (space.key.qk_dim + space.key.v_dim) * space.key.kv_dtype().size());
-        let kv_len = bytes / (batch * kv_heads * row_bytes);
-        [batch, 4, kv_heads, 1, kv_len, kv_len]
+    let decode = |(mib, batch, kv_heads, group): (usize, usize, usize, usize)| {
+        let row_bytes = (space.key.qk_dim + space.key.v_dim) * space.key.kv_dtype().size();
+        let kv_len = (mib << 20) / (batch * kv_heads * row_bytes);
+        [batch, group, kv_heads, 1, kv_len, kv_len]
     };
-    let sizes = match class {
-        Class::Short => [tiled(1024, 1), tiled(1700, 3)],
-        Class::Medium => [tiled(4096, 1), tiled(6500, 3)],
-        Class::Long => [tiled(16_384, 1), tiled(10_000, 3)],
-        Class::Small => [decode(5 * MIB, 1), decode(13 * MIB, 5)],
-        Class::Large => [decode(70 * MIB, 1), decode(220 * MIB, 14)],
-        Class::Huge => [decode(420 * MIB, 25), decode(600 * MIB, 150)],
+    // The less there is to read, the more the best split depends on the sequences and the heads.
+    let calls = match class {
+        Class::Short => vec![tiled(1024, 1), tiled(1700, 3)],
+        Class::Medium => vec![tiled(4096, 1), tiled(6500, 3)],
+        Class::Long => vec![tiled(16_384, 1), tiled(10_000, 3)],
+        Class::Small => [(2, 1, 2, 8), (3, 1, 8, 4), (7, 1, 4, 7), (13, 5, 8, 4)].map(decode).into(),
+        Class::Large => [(24, 1, 4, 7), (70, 1, 8, 4), (220, 14, 8, 5)].map(decode).into(),
+        Class::Huge => [(420, 25, 4, 7), (600, 150, 8, 4)].map(decode).into(),
     };
-    sizes.map(|sizes| {
+    let shrunk = calls.into_iter().map(|sizes| {
         let [batch, group, kv_heads, q_len, kv_len, window] = sizes.map(|size| (size / shrink).max(1));
         // Fewer queries would go to the decode kernel.
         let q_len = if space.family.is_packed() { q_len } else { q_len.max(17) };
         Sizes { batch, q_heads: group * kv_heads, kv_heads, q_len, kv_len, page_size: PAGE_SIZE, window }
-    })
+    });
+    shrunk.collect()
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Whether timings show that a schedule beats the default.
 
-/// Less is not worth another kernel to compile.
-const LEAST_GAIN: f64 = 0.01;
+/// The least gain that is worth an entry, for a tiled kernel and for the decode kernel, whose times are steadier.
+const LEAST_GAINS: [f64; 2] = [0.01, 0.005];
 /// On any one call.
 const MOST_LOSS: f64 = 0.005;
 /// Standard errors by which a gain must exceed nothing.
@@ -36,9 +36,9 @@ impl Gain {
         }
     }
 
-    pub fn is_clear(&self) -> bool {
+    pub fn is_clear(&self, decodes: bool) -> bool {
         self.typical.is_finite()
-            && self.typical > LEAST_GAIN.max(CERTAINTY * self.standard_error)
+            && self.typical > LEAST_GAINS[usize::from(decodes)].max(CERTAINTY * self.standard_error)
             && self.least > -MOST_LOSS
     }
 }
@@ -52,9 +52,10 @@ pub fn median(mut values: Vec<f64>) -> f64 {
 fn only_a_gain_above_the_noise_on_every_call_is_clear() {
     let drifting = vec![100.0, 104.0, 108.0, 112.0, 116.0, 120.0];
     let call = |ratios: [f64; 6]| vec![drifting.clone(), drifting.iter().zip(ratios).map(|(a, b)| a * b).collect()];
-    let is_clear = |a, b| Gain::of(&[call(a), call(b)], 1).is_clear();
+    let is_clear = |a, b| Gain::of(&[call(a), call(b)], 1).is_clear(false);
     assert!(is_clear([0.98; 6], [0.98, 0.981, 0.979, 1.5, 0.98, 0.98]), "drift and one bad round hide nothing");
-    assert!(!is_clear([0.995; 6], [0.995; 6]), "too small");
+    let slight = Gain::of(&[call([0.993; 6])], 1);
+    assert!(!slight.is_clear(false) && slight.is_clear(true), "too small, but for decoding");
     assert!(!is_clear([0.9; 6], [1.02; 6]), "slower on one call");
     let noisy = [0.92, 1.04, 0.94, 1.02, 0.96, 1.0];
     assert!(!is_clear(noisy, noisy), "within the noise");

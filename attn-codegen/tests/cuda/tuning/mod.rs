@@ -130,7 +130,9 @@ fn an_entry_that_is_not_legal_says_why() {
 #[test]
 fn every_shipped_entry_is_legal_and_differs_from_the_default() {
     assert!(shipped(H100).is_some() && shipped("NVIDIA H100 PCIe").is_none());
-    for (space, schedule) in shipped_schedules().unwrap() {
+    let schedules = shipped_schedules().unwrap();
+    assert!(!schedules.is_empty());
+    for (space, schedule) in schedules {
         assert_ne!(schedule, space.default, "{}", space.key);
     }
 }
