@@ -58,7 +58,11 @@ fn moving_scores(base: &Case) -> Vec<Case> {
 fn heads(base: &Case) -> Vec<Case> {
     let cases = [(1, 1), (8, 2), (20, 4), (64, 1), (65, 1), (128, 2)]
         .map(|(heads, q_len)| base.heads(heads, 1).dense(1, q_len, 135));
-    cases.into_iter().chain([base.heads(128, 1).ragged(&[(1, 200), (0, 1), (1, 63)]), base.dense(1, 1, 4100)]).collect()
+    let no_sequences = Case { spare_tokens: 2, ..base.ragged(&[]) };
+    cases
+        .into_iter()
+        .chain([base.heads(128, 1).ragged(&[(1, 200), (0, 1), (1, 63)]), base.dense(1, 1, 4100), no_sequences])
+        .collect()
 }
 
 fn pages_and_strides(base: &Case) -> Vec<Case> {
