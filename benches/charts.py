@@ -81,6 +81,7 @@ class Case:
     name: str
     ratio: float  # 0 if the case is missing or wrong, or lacks the peer that is known to be the fastest
     runs: dict[str, dict[str, Any]]  # of those contenders that are scored
+    refused_by: set[str]
 
     def fastest_peer(self) -> str | None:
         return min((name for name in self.runs if name != OURS), key=lambda name: self.runs[name]["us"], default=None)
@@ -112,7 +113,8 @@ def load(suite: Path, result: Path, baseline: Path) -> Results:
         row = rows.get(key := f"{group}/{name}", {})
         peers = SCORE["peer_times"](row)
         runs = {who: run for who, run in row.items() if who in peers or (who == OURS and "us" in run)}
-        return Case(name, SCORE["ratio"](group, row, known[key]) if peers else 0.0, runs)
+        refused_by = {who for who, run in row.items() if "refused" in run}
+        return Case(name, SCORE["ratio"](group, row, known[key]) if peers else 0.0, runs, refused_by)
 
     groups = {group: [case(group, name) for name in names] for group, names in tomllib.loads(suite.read_text()).items()}
     if unknown := groups.keys() - GROUPS.keys():
@@ -161,12 +163,21 @@ def groups_table(results: Results) -> str:
 
 def beside_table(results: Results, beside: Results) -> str:
     def row(group: str, cases: list[Case]) -> list[object]:
-        suite = mean(results[group]) if group in results else 0.0
-        change = f"{mean(cases) / suite - 1:+.1%}" if suite else ""
-        listed = ", ".join(f"`{case.name}` {cell(case.ratio)}" for case in cases)
-        return [f"`{group}`", cell(mean(cases)), change, listed]
+        suite = results.get(group, [])
+        leaders = {case.fastest_peer() for case in suite}
+        alike = [case for case in cases if not case.refused_by & leaders]
 
-    return table(["Group", "Geometric mean", "Against the suite's", "Cases"], (row(*group) for group in beside.items()))
+        def entry(case: Case) -> str:
+            figure = cell(case.ratio) if case.fastest_peer() else "no peer"
+            return f"`{case.name}` {figure}{'' if case in alike else ' †'}"
+
+        change = f"{mean(alike) / mean(suite) - 1:+.1%}" if alike and suite and mean(suite) else ""
+        return [f"`{group}`", cell(mean(alike)) if alike else "", change, ", ".join(map(entry, cases))]
+
+    header = ["Group", "Geometric mean", "Against the suite's", "Cases"]
+    text = table(header, (row(*group) for group in beside.items()))
+    note = "† Left out of the mean: a peer that is the fastest in some of the suite's cases of this group refused it."
+    return f"{text}\n{note}\n" if "†" in text else text
 
 
 def cases_table(cases: list[Case], field: str, unit: str) -> str:
