@@ -8,6 +8,8 @@ use attn_codegen::Spec;
 use attn_codegen::cuda::schedule::shipped_schedules;
 use attn_codegen::cuda::{Kernel, kernels, steps};
 use attn_nvrtc::Compiler;
+use attn_spec::cuda::Family;
+use attn_spec::{DType, Features, Key, Variant};
 use rayon::prelude::*;
 
 use crate::tools::{Python, output, root};
@@ -29,7 +31,21 @@ pub fn check_all() -> Result<()> {
 }
 
 pub fn check_sample() -> Result<()> {
-    compile(&sample(&all_kernels()?))
+    let (kernels, probes) = (all_kernels()?, [probe(Family::Ampere, "sm80.cu")?, probe(Family::Hopper, "sm90.cu")?]);
+    let probes = probes.iter().map(|probe| (probe, probe.archs[0]));
+    compile(&sample(&kernels).into_iter().chain(probes).collect::<Vec<_>>())
+}
+
+/// A test kernel that the GPU's checks append to a generated one, and that a change to the templates can break.
+fn probe(family: Family, file: &str) -> Result<Kernel> {
+    let variant = Variant { features: Features { causal: true, ..Features::default() }, custom: None };
+    let mut kernels = kernels(&Key::new(DType::Bf16, 128, 128, variant)).into_iter();
+    let mut kernel = kernels.find(|kernel| kernel.launch.family == family).context("no such kernel")?;
+    for name in ["common.cu", file] {
+        kernel.source += &std::fs::read_to_string(root().join("attn-conformance/src/checks/ptx").join(name))?;
+    }
+    (kernel.name, kernel.tuned) = (format!("{}_probe", kernel.name), false);
+    Ok(kernel)
 }
 
 fn compile(jobs: &[Job]) -> Result<()> {

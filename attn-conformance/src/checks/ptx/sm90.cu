@@ -11,7 +11,7 @@ KERNEL check(Tally tally) {
   Shared& shared = *(Shared*)shared_memory();
   check_common(tally);
   if (threadIdx.x == 0) shared.step_ring.init(3);
-  fill(shared.q, query), fill(shared.k, key), fill(shared.v, key);
+  fill(shared.q[0], query), fill(shared.k, key), fill(shared.v, key);
   fence_async();
   __syncthreads();
 
@@ -31,11 +31,11 @@ KERNEL check(Tally tally) {
   __syncthreads();
 
   const int row = warp() * 16;
-  const Descriptor queries(shared.q.address(0), 16), keys(shared.k.address(0), 16);
+  const Descriptor queries(shared.q->address(0), 16), keys(shared.k.address(0), 16);
   Scores s;
   open_products();
   UNROLL for (int i = 0; i < QK_DIM / 16; i++)
-    multiply_keys(s, queries.after(shared.q.offset(i)), keys.after(shared.k.offset(i)), i > 0);
+    multiply_keys(s, queries.after(shared.q->offset(i)), keys.after(shared.k.offset(i)), i > 0);
   commit_products(), finish_products<0>(), pin(s);
   expect_band(tally, KEY_PRODUCT, s, row, score_at);
 
