@@ -128,7 +128,7 @@ def test_a_bad_page_is_named(draw, device, lens):
         ({"v_dim": 4}, ValueError, "pass only one"),
         ({"v": None, "v_dim": -1}, ValueError, "`v_dim` is -1"),
         ({"k_scale": 2.0}, ValueError, "is for a cache in FP8"),
-        ({"k_scale": 0}, ValueError, "`k_scale` is 0, but a scale must be positive"),
+        ({"k_scale": 1e39}, ValueError, "but a scale must be finite"),
         ({"v_scale": float("nan")}, ValueError, "`v_scale` is nan"),
         ({"index_block": 4}, ValueError, "no `indices`"),
         ({"key_mass": 0}, ValueError, "`key_mass` is 0"),

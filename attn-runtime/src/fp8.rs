@@ -3,10 +3,10 @@
 use crate::Result;
 use crate::error::ensure;
 
-/// Names the first scale that values can't be divided by, or that would turn the order of scores round.
+/// Names the first scale that is NaN or infinite.
 pub fn check_scales(name: &str, scales: impl IntoIterator<Item = f32>) -> Result<()> {
     for (at, scale) in scales.into_iter().enumerate() {
-        ensure!(scale > 0.0 && scale.is_normal(), "{name}[{at}] is {scale:?}, but a scale must be positive and finite");
+        ensure!(scale.is_finite(), "{name}[{at}] is {scale:?}, but a scale must be finite");
     }
     Ok(())
 }

@@ -100,7 +100,7 @@ impl<'a, D> Inputs<'a, D> {
     }
 
     /// For K and V in FP8: a real value is the stored one times its scale. Each is `[1]` or `[kv_heads]`, and 1 if
-    /// left out. They must be positive and finite, which on a GPU only [`check_indices`](crate::Plan::check_indices) checks.
+    /// left out. They must be finite, which on a GPU only [`check_indices`](crate::Plan::check_indices) checks.
     pub fn kv_scales(self, k: View<'a, D, f32>, v: View<'a, D, f32>) -> Self {
         Self { kv_scales: Some([k.untyped(), v.untyped()]), ..self }
     }

@@ -94,12 +94,12 @@ fn a_bad_scale_is_named_by_the_check_by_a_cpu_run_and_by_the_steps() {
     let (steps, slots) = (Kernels::builtin().steps(&Cpu::new()).unwrap(), list(&[0]));
     let (new, mut restored) =
         (Tensor::from_slice(&Cpu::new(), &[1f32; 16], &[1, 2, 8]).unwrap(), zeros::<f32>(&[2, 2, 8]));
-    for bad in [0.0, -1.0, f32::NAN, f32::INFINITY] {
+    for bad in [f32::NAN, f32::INFINITY] {
         // The gap between the two is no scale.
-        let values = [1.0, 0.0, bad];
+        let values = [1.0, f32::NAN, bad];
         let all = View::new(&values, &[3]).unwrap();
         let (good, scales) = (all.restride(0, &[1], &[1]).unwrap(), all.restride(0, &[2], &[2]).unwrap());
-        let words = ["scale[1] is", "positive and finite"];
+        let words = ["scale[1] is", "finite"];
 
         let inputs = Inputs::new(q.view().untyped(), k.view().untyped(), v.view().untyped()).kv_scales(good, scales);
         let plan = plan(&Options::new(), &inputs).unwrap();
@@ -110,5 +110,25 @@ fn a_bad_scale_is_named_by_the_check_by_a_cpu_run_and_by_the_steps() {
         assert_invalid(steps.run(Append::new(new.view(), new.view(), to)), &words);
         assert_eq!(k.to_bytes().unwrap(), [0; 32]);
         assert_invalid(steps.run(Restore::new(k.view(), restored.view_mut()).scale(scales)), &words);
+    }
+}
+
+#[test]
+fn any_finite_scale_can_be_read_with_but_0_can_not_be_written_with() {
+    let q = zeros::<f32>(&[1, 1, 1, 8]);
+    let (mut k, mut v) = (zeros::<E4M3>(&[1, 1, 1, 8]), zeros::<E4M3>(&[1, 1, 1, 8]));
+    let (steps, slots) = (Kernels::builtin().steps(&Cpu::new()).unwrap(), list(&[0]));
+    let new = Tensor::from_slice(&Cpu::new(), &[3f32; 8], &[1, 1, 8]).unwrap();
+    let [zero, negative] = [&[0f32], &[-2.0]].map(|scale| View::new(scale, &[1]).unwrap());
+    let to = Destination::new(k.view_mut(), v.view_mut(), slots.view()).scales(negative, zero);
+    assert_invalid(steps.run(Append::new(new.view(), new.view(), to)), &["v_scale[0] is 0", "divided"]);
+    let to = Destination::new(k.view_mut(), v.view_mut(), slots.view()).scales(negative, negative);
+    steps.run(Append::new(new.view(), new.view(), to)).unwrap();
+
+    for (scale, expected) in [(negative, 3.0), (zero, 0.0)] {
+        let inputs = Inputs::new(q.view().untyped(), k.view().untyped(), v.view().untyped()).kv_scales(scale, scale);
+        let (plan, mut out) = (plan(&Options::new(), &inputs).unwrap(), [UNTOUCHED; 8]);
+        run(&plan, &inputs, Outputs::new(ViewMut::new(&mut out, plan.out_shape()).unwrap())).unwrap();
+        assert_eq!(out, [expected; 8]);
     }
 }

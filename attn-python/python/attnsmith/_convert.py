@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-SMALLEST_SCALE, LARGEST_SCALE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+LARGEST_SCALE = torch.finfo(torch.float32).max
 
 
 def require_tensors(**arguments: object) -> None:
@@ -36,8 +36,8 @@ def as_scale(name: str, scale: Tensor | float | None, beside: Tensor) -> Tensor:
     """An FP8 cache's scale as [1] or [kv_heads]."""
     if scale is None or isinstance(scale, int | float):
         # A GPU call can't read a tensor's values, but it can a number's.
-        if scale is not None and not SMALLEST_SCALE <= scale <= LARGEST_SCALE:
-            raise ValueError(f"`{name}` is {scale}, but a scale must be positive and finite in float32")
+        if scale is not None and not abs(scale) <= LARGEST_SCALE:
+            raise ValueError(f"`{name}` is {scale}, but a scale must be finite in float32")
         return beside.new_full((1,), 1.0 if scale is None else scale, dtype=torch.float32)
     scale = as_float32(scale)
     return scale[None] if isinstance(scale, Tensor) and scale.dim() == 0 else scale

@@ -6,7 +6,6 @@ use attn_spec::limits::MAX_HEAD_DIM;
 use crate::copy::copy_parts;
 use crate::device::Uses;
 use crate::error::{ensure, fail};
-use crate::fp8::check_scales;
 use crate::steps::{Compact, Compression, Destination, Restore, SelectKeys, Steps, require_slots};
 use crate::{Device, Inputs, Result, Tensor, View, ViewMut};
 
@@ -113,7 +112,9 @@ impl<D: Device> Layers<D> {
                 len == 1 || len == kv_heads,
                 "`{name}` has {len} scales, but it must have 1, or one for each of {kv_heads} heads"
             );
-            check_scales(name, given.iter().copied())?;
+            if let Some(at) = given.iter().position(|scale| *scale <= 0.0 || !scale.is_normal()) {
+                fail!(Invalid, "{name}[{at}] is {}, but a scale must be positive and finite", given[at]);
+            }
         }
         ensure!(
             !latent || given[0] == given[1],

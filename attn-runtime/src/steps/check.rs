@@ -4,7 +4,7 @@ use attn_spec::DType;
 use attn_spec::steps::{Array, Compact, Destination, Locate, PageTable, Rotation, SelectKeys, Work};
 
 use crate::device::{Owner, Uses};
-use crate::error::ensure;
+use crate::error::{ensure, fail};
 use crate::fp8::check_scales;
 use crate::{Device, Result};
 
@@ -67,10 +67,11 @@ impl<D: Device> Host<'_, D> {
         self.fetch(table.dtype(), table.at(0, sequence, 0), table.dim as usize, 1)
     }
 
-    fn scales(&self, name: &str, scales: &Array, heads: i32) -> Result<()> {
+    fn scales(&self, name: &str, scales: &Array, heads: i32) -> Result<Vec<f32>> {
         let count = if scales.is_given() { heads as usize } else { 0 };
         let bits = self.fetch(DType::I32, scales.address as usize, count, scales.head as usize)?;
-        check_scales(name, bits.into_iter().map(|bits| f32::from_bits(bits as u32)))
+        let scales: Vec<_> = bits.into_iter().map(|bits| f32::from_bits(bits as u32)).collect();
+        check_scales(name, scales.iter().copied()).map(|()| scales)
     }
 
     fn slots(&self, slots: &Array, tokens: i32, capacity: i32) -> Result<Vec<i64>> {
@@ -85,8 +86,11 @@ impl<D: Device> Host<'_, D> {
     }
 
     fn tokens(&self, tokens: i32, kv_heads: i32, rope: &Rotation, cache: &Destination) -> Result<()> {
-        self.scales("k_scale", &cache.k_scale, kv_heads)?;
-        self.scales("v_scale", &cache.v_scale, kv_heads)?;
+        for (name, scales) in [("k_scale", &cache.k_scale), ("v_scale", &cache.v_scale)] {
+            if let Some(at) = self.scales(name, scales, kv_heads)?.iter().position(|&scale| scale == 0.0) {
+                fail!(Invalid, "{name}[{at}] is 0, but new values are divided by it");
+            }
+        }
         let (slots, len) = (self.slots(&cache.slots, tokens, cache.pages * cache.page_size)?, rope.table_len);
         for (at, position) in self.list(&rope.positions, tokens)?.into_iter().enumerate() {
             ensure!(
