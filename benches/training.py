@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Training: the deterministic mode's cost and dropout against cuDNN on a GPU, and the CPU's backward against torch."""
 
+import itertools
 import statistics
 import sys
 import timeit
@@ -54,6 +55,20 @@ def deterministic(qkv: list[Tensor], grad: Tensor, causal: bool) -> dict[str, fl
     return microseconds(calls, as_graphs=False)
 
 
+def deterministic_ragged() -> Figures:
+    """The suite's ragged lengths, causal, with 16 heads of 128 channels."""
+    lens = [4096, 37, 1200, 2900, 511, 1, 3333, 800, 129, 2048, 64, 1265]
+    offsets = torch.tensor([0, *itertools.accumulate(lens)], dtype=torch.int32, device="cuda")
+    grad, *qkv = (draw(sum(lens), 16, 128) for _ in range(4))
+    q, k, v = (tensor.requires_grad_() for tensor in qkv)
+    attend = partial(attnsmith.flash_attn_varlen_func, q, k, v, offsets, offsets, max(lens), max(lens), causal=True)
+    modes = {"deterministic": True, "default": False}
+    us = microseconds(
+        {name: backward(attend(deterministic=on), qkv, grad) for name, on in modes.items()}, as_graphs=False
+    )
+    return {"us": us, "deterministic/default": round(us["deterministic"] / us["default"], 3)}
+
+
 def dropout(qkv: list[Tensor], grad: Tensor, causal: bool) -> dict[str, float]:
     def both_passes(sdpa: Callable[..., Tensor]) -> object:
         return torch.autograd.grad(sdpa(*qkv, dropout_p=0.1, is_causal=causal), qkv, grad)
@@ -83,6 +98,7 @@ def cpu_backward() -> Figures:
 
 BENCHMARKS: dict[str, Callable[[], Figures]] = {
     "deterministic": partial(on_gpu, deterministic),
+    "deterministic-ragged": deterministic_ragged,
     "dropout": partial(on_gpu, dropout),
     "cpu-backward": cpu_backward,
 }

@@ -62,7 +62,9 @@ shared_structs! {
         /// For each piece of work, the gradients of K and V in `f32`, if there are several parts.
         partials: u64,
         /// A sequence whose pieces of work are all among this many first ones is taken from its last block of keys.
-        mirrored: u64,
+        mirrored: u32,
+        /// If it isn't 0, each sequence cuts a section further, so that its heads have about this many tiles of queries.
+        section_tiles: u32,
         record_count: u32,
         work_count: u32,
         /// Blocks of keys in a sequence, or slots for those of a whole ragged batch.

@@ -56,6 +56,7 @@ impl Schedule {
             tiles: its_tiles,
             group: shape.group(),
             uneven: problem.program.mask.is_some() || shape.is_ragged(),
+            masked: problem.program.mask.is_some(),
             multiprocessors,
         };
         let parts = if tiled { load.parts() } else { 1 };
@@ -66,10 +67,13 @@ impl Schedule {
         let order = if problem.deterministic {
             // Under a causal mask, a block has this head start on the one before it in the sequence.
             let fits = keys * load.group * query_bytes <= LAG_BYTES * parts;
-            load.in_turns(parts, rows * query_bytes, fits && problem.program.mask.is_some())
+            load.in_turns(parts, rows * query_bytes, fits && load.masked)
         } else {
             load.in_any_order()
         };
+        // Only the device knows a ragged batch's lengths, so there it makes the sections.
+        let by_sequence = problem.deterministic && shape.is_ragged();
+        let order = if by_sequence { Order { section: heads.max(1), ..order } } else { order };
         let last_heads = order.last_works.div_ceil(blocks.max(1)).max(order.section);
         let tail = heads.saturating_sub(last_heads) / order.section * order.section;
 
@@ -96,7 +100,8 @@ impl Schedule {
             parts: parts as u32,
             section: order.section as u32,
             tail: tail as u32,
-            mirrored: if order.mirrors { works.saturating_sub(order.last_works) as u64 } else { 0 },
+            mirrored: if order.mirrors { works.saturating_sub(order.last_works) as u32 } else { 0 },
+            section_tiles: if by_sequence { order.section_tiles as u32 } else { 0 },
             panels: panels as u32,
             deterministic: problem.deterministic.into(),
             ..Backward::default()
@@ -143,6 +148,8 @@ impl Schedule {
 struct Order {
     /// Heads whose pieces are interleaved.
     section: usize,
+    /// The tiles of queries that those heads should have together, at any length.
+    section_tiles: usize,
     /// How many pieces at the end go longest first, so that the multiprocessors finish together.
     last_works: usize,
     /// Whether the others go from a sequence's last block of keys to its first.
@@ -157,6 +164,8 @@ struct Load {
     group: usize,
     /// Whether the pieces may differ in length, as under a causal mask.
     uneven: bool,
+    /// Whether a mask is the reason, or one of them.
+    masked: bool,
     multiprocessors: usize,
 }
 
@@ -167,7 +176,8 @@ impl Load {
 
     fn in_any_order(self) -> Order {
         // Twice the resident thread blocks: on average a piece of work is half as long as the longest.
-        Order { section: 1, last_works: if self.uneven { 2 * self.multiprocessors } else { 1 }, mirrors: false }
+        let last_works = if self.uneven { 2 * self.multiprocessors } else { 1 };
+        Order { section: 1, section_tiles: 0, last_works, mirrors: false }
     }
 
     /// For blocks that add to the sums in turn. Pieces of a section's head are taken about [`LAG_BYTES`] apart.
@@ -176,8 +186,10 @@ impl Load {
         let lag = if mirrors { LAG_BYTES / 2 } else { LAG_BYTES };
         let work_bytes = self.mean_steps(parts) * step_bytes;
         let section = ((lag * self.multiprocessors + work_bytes / 2) / work_bytes).max(1);
+        let share = if self.masked { 2 } else { 1 };
+        let section_tiles = (lag * self.multiprocessors * parts * share).div_ceil(self.group * step_bytes);
         // A miss in L2 holds up every later turn, so the end interleaves fewer heads than it otherwise would.
-        Order { section, last_works: if self.uneven { self.multiprocessors } else { 1 }, mirrors }
+        Order { section, section_tiles, last_works: if self.uneven { self.multiprocessors } else { 1 }, mirrors }
     }
 
     /// Among how many pieces of work to share each block's tiles. Few keys or heads would leave multiprocessors idle.
@@ -197,7 +209,9 @@ mod tests {
 
     #[test]
     fn blocks_are_shared_only_where_multiprocessors_would_idle() {
-        let parts = |works, tiles, group, uneven| Load { works, tiles, group, uneven, multiprocessors: 132 }.parts();
+        let parts = |works, tiles, group, uneven| {
+            Load { works, tiles, group, uneven, masked: uneven, multiprocessors: 132 }.parts()
+        };
         assert_eq!(
             [parts(2048, 64, 1, true), parts(128, 64, 1, false), parts(4, 1, 8, true), parts(0, 0, 1, true)],
             [1; 4]
@@ -208,7 +222,7 @@ mod tests {
     #[test]
     fn fewer_heads_are_interleaved_where_their_tiles_would_leave_l2() {
         let section = |tiles, group, uneven, step_kib: usize, mirrors| {
-            let load = Load { works: 2048, tiles, group, uneven, multiprocessors: 132 };
+            let load = Load { works: 2048, tiles, group, uneven, masked: uneven, multiprocessors: 132 };
             load.in_turns(1, step_kib << 10, mirrors).section
         };
         assert_eq!([section(64, 1, false, 64, false), section(64, 1, false, 128, false)], [4, 2]);
