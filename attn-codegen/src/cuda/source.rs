@@ -302,6 +302,7 @@ impl Context {
             _ => None,
         };
         (self.holds_q, self.take_turns, self.optimistic) = (held_dim > 0, take_turns, optimistic);
+        self.constants.push(("OUT_DIM", tiling.out_dim(hopper)));
         (self.stages_out, self.clustered) = (hopper.stages_out, hopper.cluster > 1);
         if let Some((bias, score)) = self.staged.as_ref().zip(program.score.as_ref()).filter(|_| hopper.bias_stages > 0)
         {

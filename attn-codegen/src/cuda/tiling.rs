@@ -123,12 +123,20 @@ impl Tiling {
         let cut = |(rows, keys): (u32, u32), stages, bias_stages, part_dim, sides| {
             let (narrow, whole) = (self.v_dim <= 128, part_dim == self.qk_dim);
             let holds = light && narrow && whole && rows == 128 && (cost != Cost::Plain || stages != [2, 2, 2]);
+            // Wide totals leave registers for one panel of Q, which gains about 1% under a mask.
+            let holds_panel = cost == Cost::Masked && !gathers && whole && self.v_dim > 192 && self.qk_dim >= PANEL;
             let pipeline = Pipeline::Hopper(Hopper {
                 stages,
                 bias_stages,
                 part_dim,
                 sides,
-                held_dim: if holds { self.qk_dim.min(128) } else { 0 },
+                held_dim: if holds {
+                    self.qk_dim.min(128)
+                } else if holds_panel {
+                    PANEL
+                } else {
+                    0
+                },
                 // With three consumers the values are ready almost at once.
                 early_keys: if rows > 128 { 16 } else { keys / 2 },
                 take_turns: whole && rows > 64,
@@ -177,17 +185,32 @@ impl Tiling {
         candidates.find(|tiling| tiling.shared_bytes() <= shared_bytes).expect("16 by 16 fits at the largest head dim")
     }
 
+    /// The rows and channels of a buffer for each of Q, K and V.
+    fn tiles(&self, k_dim: u32, v_dim: u32) -> impl Iterator<Item = (u32, u32)> {
+        [(self.rows, self.qk_dim), (self.keys, k_dim), (self.keys, v_dim)].into_iter()
+    }
+
+    /// Shared memory without the output's buffers.
+    fn input_bytes(&self, Hopper { stages, bias_stages, part_dim, sides, .. }: Hopper) -> u32 {
+        let buffers =
+            self.tiles(part_dim, sides * self.v_dim).zip(stages).chain([((self.rows, self.keys), bias_stages)]);
+        let bytes = buffers.map(|((rows, dim), count)| count * rows * dim.next_multiple_of(PANEL) * 2);
+        bytes.sum::<u32>() + HOPPER_BOOKKEEPING
+    }
+
+    /// Channels of the output's buffers. Where all don't fit, the output passes through in halves.
+    pub(super) fn out_dim(&self, hopper: Hopper) -> u32 {
+        let all = if hopper.stages_out { self.v_dim.next_multiple_of(PANEL) } else { 0 };
+        let fits = self.input_bytes(hopper) + self.rows * all * 2 <= SHARED_SM90;
+        if fits { all } else { (all / 2).next_multiple_of(PANEL) }
+    }
+
     fn shared_bytes(&self) -> u32 {
-        let tiles = |k_dim, v_dim| [(self.rows, self.qk_dim), (self.keys, k_dim), (self.keys, v_dim)].into_iter();
         match self.pipeline {
-            Pipeline::Hopper(Hopper { stages, bias_stages, part_dim, sides, stages_out, .. }) => {
-                let bytes = tiles(part_dim, sides * self.v_dim)
-                    .zip(stages)
-                    .chain([((self.rows, self.keys), bias_stages), ((self.rows, self.v_dim), stages_out.into())])
-                    .map(|((rows, dim), count)| count * rows * dim.next_multiple_of(PANEL) * 2);
-                bytes.sum::<u32>() + HOPPER_BOOKKEEPING
+            Pipeline::Hopper(hopper) => self.input_bytes(hopper) + self.rows * self.out_dim(hopper) * 2,
+            Pipeline::Ampere { .. } => {
+                self.tiles(self.qk_dim, self.v_dim).map(|(rows, dim)| rows * (dim * 2 + 16)).sum()
             }
-            Pipeline::Ampere { .. } => tiles(self.qk_dim, self.v_dim).map(|(rows, dim)| rows * (dim * 2 + 16)).sum(),
             Pipeline::Latent(latent) => latent.shared_bytes(self),
             Pipeline::Decode(decode) => decode.shared_bytes(),
             Pipeline::Simple => 0,
