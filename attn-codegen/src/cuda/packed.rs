@@ -58,11 +58,12 @@ pub fn tilings(key: &Key) -> impl Iterator<Item = Tiling> {
 fn latent(key: &Key) -> Tiling {
     let (qk_dim, v_dim) = (key.qk_dim as u32, key.v_dim as u32);
     let boxed = !key.storage.sparse && key.storage.fp8.is_none();
-    // A sixth buffer fits only if Q's latent channels all stay in registers, which a heavier variant needs for itself.
+    // Longer blocks leave the scorer more slack. They fit only if Q's latent channels all stay in registers, which a
+    // heavier variant needs for itself.
     let is_light = boxed && Cost::of(&key.variant.program()) <= Cost::Masked;
-    let (stages, held_dim) = if is_light { (6, v_dim) } else { (5, v_dim.min(448)) };
+    let (keys, stages, held_dim) = if is_light { (48, 4, v_dim) } else { (32, 5, v_dim.min(448)) };
     let pipeline = Pipeline::Latent(Latent { stages, held_dim, boxed });
-    Tiling { qk_dim, v_dim: v_dim / 2, slices: 2, rows: 64, keys: 32, pipeline }
+    Tiling { qk_dim, v_dim: v_dim / 2, slices: 2, rows: 64, keys, pipeline }
 }
 
 fn decode(key: &Key) -> Tiling {
