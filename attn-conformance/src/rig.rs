@@ -99,10 +99,10 @@ impl<D: Device> Rig<D> {
         Self { targets, observer: |_, _| {}, kernels: Kernels::builtin() }
     }
 
-    /// The same rig, on another target.
-    #[cfg(feature = "npu")]
-    pub(crate) fn with_target(&self, target: Target<D>) -> Self {
-        Self { targets: vec![target], observer: self.observer, kernels: self.kernels.clone() }
+    /// The same rig, on other targets.
+    #[cfg(any(feature = "cuda", feature = "npu"))]
+    pub(crate) fn with_targets(&self, targets: impl IntoIterator<Item = Target<D>>) -> Self {
+        Self { targets: targets.into_iter().collect(), observer: self.observer, kernels: self.kernels.clone() }
     }
 
     /// Compares every case with the reference on every target. The error is the first, with a count of the others.

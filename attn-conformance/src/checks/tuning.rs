@@ -66,9 +66,7 @@ fn each_target(rig: &Rig<Cuda>, check: impl Fn(&Target<Cuda>) -> Result<()>) -> 
 }
 
 fn on_device(rig: &Rig<Cuda>, target: &Target<Cuda>, device: Cuda) -> Rig<Cuda> {
-    let mut other = Rig::new(vec![Target { device, ..target.clone() }]);
-    other.observer = rig.observer;
-    other
+    rig.with_targets([Target { device, ..target.clone() }])
 }
 
 fn sample(rig: &Rig<Cuda>, target: &Target<Cuda>, key: &Key, seed: u64) -> Result<()> {

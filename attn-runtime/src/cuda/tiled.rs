@@ -72,7 +72,7 @@ impl Tiled {
     }
 
     /// The main kernel's thread blocks, and the threads of each.
-    pub fn grid(&self, cuda: &Cuda) -> [u32; 2] {
+    fn grid(&self, cuda: &Cuda) -> [u32; 2] {
         let (works, Launch { threads, cluster, .. }) = (self.scratch.extent.works, self.module.launch);
         // The work of a cluster is numbered together, even where it runs as single thread blocks.
         let resident = (cuda.card.multiprocessors / cluster).max(1) * cluster;

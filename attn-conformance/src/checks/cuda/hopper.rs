@@ -58,13 +58,11 @@ fn verify_with(rig: &Rig<Cuda>, base: &Case, change: fn(&mut Hopper), cases: Vec
         change(hopper);
     }
     anyhow::ensure!(schedule.tiling.is_legal(&space.key, &key.variant.program()), "{schedule:?} is not legal");
-    let (mut changed, targets) = (Rig::new(Vec::new()), rig.targets.iter());
-    changed.observer = rig.observer;
-    for target in targets {
+    let changed = rig.targets.iter().map(|target| {
         // SAFETY: the schedule is legal for the one key of the cases.
-        changed.targets.push(Target { device: unsafe { target.device.with_schedule(schedule) }, ..target.clone() });
-    }
-    changed.verify(cases)
+        Target { device: unsafe { target.device.with_schedule(schedule) }, ..target.clone() }
+    });
+    rig.with_targets(changed).verify(cases)
 }
 
 /// Rows on 16-byte boundaries go by TMA. Others don't, nor does a last block that starts between two.

@@ -22,7 +22,7 @@ pub fn checks() -> Vec<Check<Npu>> {
         Check::new(format!("npu::nz_{name}"), move |rig: &Rig<Npu>| {
             let target = Target { device: rig.targets[0].device.with_nz_caches(), ..rig.targets[0].clone() };
             let memory = Memory { k: Strides::Nz, v: Strides::Nz, ..Memory::default() };
-            rig.with_target(target).verify(cases.iter().map(|case| case.memory(memory)))
+            rig.with_targets([target]).verify(cases.iter().map(|case| case.memory(memory)))
         })
     };
     subjects.map(check).into()

@@ -79,7 +79,7 @@ fn run_edited(rig: &Rig<Npu>, backward: bool, from: &str, to: &str) -> Result<()
         vec![base.heads(1, 1).dense(1, 1, 300), base.memory(shared), base]
     };
     let device = Npu::through(&attn_npu_model::install_with_edit(from, to)?, 0)?;
-    let rig = rig.with_target(Target { device, ..rig.targets[0].clone() });
+    let rig = rig.with_targets([Target { device, ..rig.targets[0].clone() }]);
     cases.into_iter().try_for_each(|case| rig.verify([case]))
 }
 
